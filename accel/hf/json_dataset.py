@@ -1,12 +1,13 @@
 """JSON files as a cached ``datasets.Dataset``."""
 
-from __future__ import annotations
-
+import contextlib
 import glob
 import hashlib
 import itertools
+import json
 import os
-from collections.abc import Iterable, Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from accel import ranks
 from accel.distributed.team import Team
 from accel.errors import ArgumentError, require_extra
 from accel.files import replacing
-from accel.hf.records import bad_record, read_records
+from accel.hf.records import Value, read_records
 
 with require_extra("hf"):
     import datasets
@@ -22,15 +23,8 @@ with require_extra("hf"):
 
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_CACHE_VERSION = 1
-_SCALARS = {
-    None: pa.null(),
-    "text": pa.string(),
-    "a boolean": pa.bool_(),
-    "an integer": pa.int64(),
-    "an integer too large for a float": pa.int64(),
-    "a float": pa.float64(),
-}
+_CACHE_VERSION = 2
+_DEEPEST = 60  # Arrow reads at most 64 levels back, so what lies deeper is kept as JSON.
 
 
 def load_json_dataset(
@@ -72,88 +66,106 @@ def _paths(files: Any) -> list[Path]:
 def _load(paths: list[Path], cache_dir: Path, field: str | None) -> Any:
     try:
         # Keyed by content: sizes and times miss a quick edit, and differ between nodes' copies.
-        key = hashlib.sha256(repr((_CACHE_VERSION, field, [_digest(path) for path in paths])).encode())
-        cache = cache_dir.expanduser() / "accel-json" / key.hexdigest()[:32] / "records.arrow"
+        digests = [(path.suffixes, hashlib.sha256(pa.memory_map(str(path)).read_buffer()).digest()) for path in paths]
+        key = hashlib.sha256(repr((_CACHE_VERSION, hasattr(datasets, "Json"), field, digests)).encode())
+        cache = cache_dir.expanduser().resolve() / "accel-json" / key.hexdigest()[:32] / "records.arrow"
         if not cache.exists():
             _build(paths, field, cache)
+        _share(cache, paths)
         return datasets.Dataset.from_file(str(cache))
     except OSError as error:
         raise ArgumentError(f"{error}. The files must be readable, and cache_dir ({cache_dir}) writable.") from error
 
 
-def _digest(path: Path) -> tuple[list[str], str]:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return path.suffixes, digest.hexdigest()
+def _share(cache: Path, sources: list[Path]) -> None:
+    """Let others read the cache only if they can read every source, and search each folder on the way to it."""
+    readers = 0o044
+    for path in map(Path.resolve, sources):
+        for entry in {path, *path.parents} - set(cache.parents):
+            status = entry.stat()
+            allowed = status.st_mode & 0o044 if entry == path else (status.st_mode & 0o011) << 2
+            readers &= allowed if allowed == 0o044 or status.st_gid == cache.stat().st_gid else 0
+    with contextlib.suppress(OSError):  # Another user's cache, or one on a read-only disk.
+        cache.chmod(0o600 | readers)
 
 
 def _build(paths: list[Path], field: str | None, cache: Path) -> None:
-    """Two passes, so that a key or a float that first appears late still shapes the columns."""
-    kind: Any = {}
-    for path in paths:
-        line = 0
-        for line, record in read_records(path, field):
-            try:
-                kind = _merge(kind, record, "")
-            except UnicodeError:
-                raise bad_record(
-                    path, line, "this has bytes or escapes that are not UTF-8. Save it as UTF-8."
-                ) from None
-            except (ValueError, RecursionError) as error:
-                raise bad_record(path, line, str(error)) from None
-        if not line:
-            raise ArgumentError(f"{path} holds no records. Fill it, or leave it out.")
-    if not kind:
-        raise ArgumentError(f"Every record of {paths[0]} is an empty object. Give the records keys.")
-    schema = pa.schema(list(_arrow_type(kind)))
-    records = (record for path in paths for _, record in read_records(path, field))
-    # Whoever may read the least readable source may read its cache.
-    mode = 0o600 | min(path.stat().st_mode & 0o044 for path in paths)
-    with replacing(cache, mode) as temporary, temporary.open("wb") as file, pa.ipc.new_stream(file, schema) as writer:
-        while batch := list(itertools.islice(records, 1000)):
-            writer.write_table(pa.Table.from_pylist(batch, schema))
+    """Two passes, so that a key or a type that first appears late still shapes the columns."""
+    with replacing(cache, 0o600) as temporary, tempfile.TemporaryDirectory(dir=cache.parent) as scratch:
+        files = [file for path in paths for file in _unpack(path, scratch)]
+        row_type = pa.struct([])
+        for batch in _batches(read_records(files, field), row_type):
+            row_type = batch.type
+        if not row_type.num_fields:
+            raise ArgumentError(f"{paths[0]} holds no records, or only empty ones. Pass files with data.")
+        with temporary.open("wb") as stream, pa.ipc.new_stream(stream, pa.schema(list(row_type))) as writer:
+            for batch in _batches(read_records(files, field), row_type):
+                writer.write_batch(pa.RecordBatch.from_struct_array(batch))
 
 
-def _merge(kind: Any, value: Any, name: str) -> Any:
-    """Widen a kind (a key of _SCALARS, a list of one kind, or a dict of kinds) so that it holds ``value`` exactly."""
-    if value is None:
-        return kind
-    if isinstance(value, dict) and isinstance(kind, dict | None):
-        kind = kind or {}
-        for key, item in value.items():
-            key.encode()
-            kind[key] = _merge(kind.get(key), item, f"{name}.{key}" if name else key)
-        return kind
-    if isinstance(value, list) and isinstance(kind, list | None):
-        item_kind, name = kind and kind[0], f"{name}[]"
-        # Token lists are long, and their extremes decide.
-        for item in (min(value), max(value)) if set(map(type, value)) == {int} else value:
-            item_kind = _merge(item_kind, item, name)
-        return [item_kind]
-    found = _describe(value)
-    if isinstance(value, str):
-        value.encode()
-    elif type(value) is int and abs(value) > 2**53:
-        if not -(2**63) <= value < 2**63:
-            raise ValueError(f"{name!r} holds {value}, which does not fit 64 bits. Write it as a string.")
-        found = "an integer too large for a float"
-    if kind in (None, found):
-        return found
-    for wider in ("a float", "an integer too large for a float"):
-        if (kind, found) in (("an integer", wider), (wider, "an integer")):
-            return wider
-    earlier = kind if isinstance(kind, str) else _describe(kind)
-    raise ValueError(f"{name!r} is {found} here, but was {earlier} before. Give it one type throughout, or null.")
+def _unpack(path: Path, scratch: str) -> list[tuple[Path, str]]:
+    """The file, or the files that it holds in compressed form, each with its name for messages."""
+    manager = datasets.DownloadManager(download_config=datasets.DownloadConfig(cache_dir=scratch))
+    try:
+        top = Path(manager.extract(str(path.absolute())))
+    except Exception as error:  # Each compression library has its own.
+        raise ArgumentError(f"{path} cannot be read ({error}). Check that it is whole.") from error
+    files = map(Path, manager.iter_files(str(top)))
+    return [(file, str(path / file.relative_to(top))) for file in files] if top.is_dir() else [(top, str(path))]
 
 
-def _describe(value: Any) -> str:
-    names = {dict: "an object", list: "a list", str: "text", bool: "a boolean", int: "an integer", float: "a float"}
-    return names[type(value)]
+def _batches(records: Iterator[Value], row_type: Any, size: int = 1000) -> Iterator[Any]:
+    """Struct arrays, each of a type that is wide enough for ``row_type`` and for every record so far."""
+    while batch := list(itertools.islice(records, size)):
+        try:
+            arrays: Iterable[Any] = [_to_arrow([record.data for record in batch], row_type, ())]
+        except (ValueError, TypeError, RecursionError) as error:
+            if size == 1:
+                cause = "this is not UTF-8. Save it as UTF-8." if isinstance(error, UnicodeError) else str(error)
+                raise batch[0].error(cause) from None
+            arrays = _batches(iter(batch), row_type, size=1)  # Finds the line, and splits text of over 2 GiB.
+        for array in arrays:
+            row_type = array.type
+            yield array
 
 
-def _arrow_type(kind: Any) -> Any:
-    if isinstance(kind, dict):
-        return pa.struct([(key, _arrow_type(item)) for key, item in kind.items()])
-    return pa.list_(_arrow_type(kind[0])) if isinstance(kind, list) else _SCALARS[kind]
+def _to_arrow(values: list[Any], known: Any, path: tuple[str, ...]) -> Any:
+    """Arrow types one key at a time. Given whole records, it would read a true among floats as 1.0."""
+    if len(path) == _DEEPEST:
+        return _to_json(values, path[0])
+    kinds, name = set(map(type, values)) - {type(None)}, ".".join(path)
+    is_new = pa.types.is_null(known) and len(kinds) == 1
+    nulls = (value is None for value in values)
+    if kinds <= {dict} and (is_new or pa.types.is_struct(known)):
+        types = {} if is_new else {field.name: field.type for field in known}
+        types |= {key: pa.null() for value in values for key in value or () if key not in types}
+        if not types:
+            return pa.array(values, pa.struct([]))
+        parts = [_to_arrow([(value or {}).get(key) for value in values], types[key], (*path, key)) for key in types]
+        return pa.StructArray.from_arrays(parts, list(types), mask=pa.array(nulls, pa.bool_()))
+    if kinds <= {list} and (is_new or pa.types.is_list(known)):
+        items = list(itertools.chain.from_iterable(filter(None, values)))
+        child = _to_arrow(items, pa.null() if is_new else known.value_type, (*path, "[]"))
+        offsets = [0, *itertools.accumulate(len(value or ()) for value in values)]
+        return pa.ListArray.from_arrays(offsets, child, mask=pa.array(nulls, pa.bool_()))
+    schemas = [pa.schema({name: found}) for found in (known, *(pa.infer_type([kind()]) for kind in kinds))]
+    try:
+        return pa.array(values, pa.unify_schemas(schemas, promote_options="permissive")[0].type)
+    except (OverflowError, pa.ArrowInvalid):
+        raise ValueError(f"{name!r} has an integer that would lose digits. Write it as a string.") from None
+    except pa.ArrowException:  # No one type holds them.
+        return _to_json(values, name)
+
+
+def _to_json(values: list[Any], name: str) -> Any:
+    """datasets would store "7" as 7, so we encode. It reads 0.3 back as 0.30000000000000004, so we check."""
+    if not hasattr(datasets, "Json"):
+        raise ValueError(f"{name!r} changes its type here. Give it one type throughout, or upgrade datasets.")
+    texts = [None if value is None else json.dumps(value, ensure_ascii=False) for value in values]
+    array = pa.array(texts, pa.json_())
+    for value, text in zip(values, texts, strict=True):
+        with contextlib.suppress(ValueError):  # Its decoder stops at 64 bits.
+            if text is None or json.dumps(datasets.Json().decode_example(text)) == json.dumps(value):
+                continue
+        raise ValueError(f"{name!r} has mixed types, so datasets would alter {text:.60}. Write numbers as strings.")
+    return array

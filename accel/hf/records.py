@@ -1,153 +1,120 @@
-"""Reading the records of a JSON or JSON Lines file, each with its line."""
-
-from __future__ import annotations
+"""The records of JSON and JSON Lines files, each with its line."""
 
 import collections
-import gzip
 import io
+import itertools
 import json
 import re
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from accel.errors import ArgumentError
 
-_BLANK = " \t\r\n\ufeff\x1a"  # Joining files leaves byte-order marks inside, and on Windows a Ctrl-Z at the end.
-_GAP = re.compile(f"[{_BLANK}]*")
-
-Located = Iterator[tuple[int, Any]]
+_BETWEEN_VALUES: Any = re.compile("[ \t\n\ufeff\x1a]*")  # Joining files leaves byte-order marks and Ctrl-Z behind.
+_BETWEEN_MEMBERS: Any = re.compile("[ \t\n,:]*")
 
 
-def bad_record(path: Path, line: int, cause: str) -> ArgumentError:
-    return ArgumentError(f"{path}, line {line}: {cause}")
+class Value(NamedTuple):
+    data: Any
+    file: str
+    line: int
+    text: str
+    offset: int
+
+    def error(self, cause: str) -> ArgumentError:
+        return ArgumentError(f"{self.file}, line {self.line}: {cause}")
+
+    def members(self) -> list["Value"]:
+        """A list's elements, or an object's keys and values in turn. json itself does not say where they start."""
+        return list(_scan(self.file, self.line, self.text, start=self.offset + 1))
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        [(key, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {key!r} appears twice")
+def read_records(files: list[tuple[Path, str]], field: str | None) -> Iterator[Value]:
+    for path, name in files:
+        # Bad UTF-8 becomes lone surrogates, which Arrow refuses once their record's line is known.
+        with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek()), "surrogateescape") as file:
+            values = (value for line, text in enumerate(file, 1) for value in _scan(name, line, text, more=file.read))
+            try:
+                first_two = list(itertools.islice(values, 2))
+                for value in itertools.chain(first_two, values):
+                    yield from _records_in(value, field, alone=len(first_two) == 1)
+            except UnicodeError as error:
+                raise ArgumentError(f"{name} cannot be read ({error}). Check that it is whole.") from error
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(result := dict(pairs)) < len(pairs):
+        raise KeyError(collections.Counter(key for key, _ in pairs).most_common(1)[0][0])
     return result
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
-def read_records(path: Path, field: str | None) -> Located:
-    try:
-        with path.open("rb") as raw:
-            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            encoding = json.detect_encoding(stream.peek(4)[:4])
-            # Bad bytes become lone surrogates, which are refused later, when their record's line is known.
-            with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
-                for line, record in _values(path, text, field):
-                    if not isinstance(record, dict):
-                        cause = f'a record must be an object such as {{"text": "..."}}, but is {record!r:.60}.'
-                        raise bad_record(path, line, cause)
-                    yield line, record
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise ArgumentError(f"{path} cannot be read ({error}). Check that it is whole, and in UTF-8.") from error
-
-
-def _values(path: Path, text: io.TextIOWrapper, field: str | None) -> Located:
-    """JSON Lines are streamed. From the first line that is not a whole object, the rest is read as one text."""
-    named_lines = bool({".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes})
-    first = True
-    for number, line in enumerate(text, 1):
-        if not (content := line.strip(_BLANK)):
-            continue
+def _scan(file: str, line: int, text: str, start: int = 0, more: Callable[[], str] = str) -> Iterator[Value]:
+    """The values in ``text``, or from a ``start`` within brackets to their end. ``more`` reads the file's rest."""
+    gap, closers = (_BETWEEN_MEMBERS, "]}") if start else (_BETWEEN_VALUES, "")
+    end = start
+    while (offset := gap.match(text, end).end()) < len(text) and text[offset] not in closers:
+        line, start = line + text.count("\n", start, offset), offset
+        place = Value(None, file, line, text, offset)
         try:
-            value = _DECODER.decode(content) if field is None and content[0] == "{" else None
-        except (ValueError, RecursionError):
-            value = None
-        if value is None or (first and not named_lines and _lists_of_objects(value)):
-            yield from _Document(path, line + text.read(), number).values(field, first, named_lines)
-            return
-        first = False
-        yield number, value
-
-
-def _lists_of_objects(value: dict[str, Any]) -> list[str]:
-    return [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
-
-
-class _Document:
-    """A cursor over JSON text. The json module cannot say on which line an array's element starts."""
-
-    def __init__(self, path: Path, text: str, line: int) -> None:
-        self.path, self.text, self.line, self.at = path, text, line, 0
-
-    def values(self, field: str | None, first: bool, named_lines: bool) -> Located:
-        while mark := self._peek():
-            if field is not None:
-                yield from self._field(field)
-            elif mark == "[":
-                line = self.line
-                if first:
-                    yield from self._array()
-                if self._peek():  # With a conversation on each line, say, its turns would pass for records.
-                    cause = 'a list must be the whole file. Remove what follows, or write each list as {"key": [...]}.'
-                    raise bad_record(self.path, line, cause)
-            else:
-                line, value = self._value()
-                alone = first and not named_lines and mark == "{" and not self._peek()
-                if alone and (keys := _lists_of_objects(value)):
-                    cause = f"this may be one record, or a wrapper. Pass field={keys[0]!r} to read that list"
-                    raise bad_record(self.path, line, f"{cause}, or put the one record in [ ].")
-                yield line, value
-            first = False
-
-    def _move(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
-
-    def _peek(self) -> str:
-        self._move(_GAP.match(self.text, self.at).end())  # type: ignore[union-attr]
-        return self.text[self.at : self.at + 1]
-
-    def _take(self, marks: str) -> str:
-        if not (mark := self._peek()) or mark not in marks:
-            found = repr(mark) if mark else "the end of the file"
-            raise bad_record(self.path, self.line, f"expected one of {marks!r} but found {found}. Correct the JSON.")
-        self.at += 1
-        return mark
-
-    def _value(self) -> tuple[int, Any]:
-        self._peek()
-        line = self.line
-        try:
-            value, end = _DECODER.raw_decode(self.text, self.at)
+            data, end = _DECODER.raw_decode(text, offset)
+        except KeyError as key:
+            place.members()  # If an inner object repeats the key, this raises with that object's line.
+            raise place.error(f"the key {key} appears twice. Remove one.") from None
         except (ValueError, RecursionError) as error:
             cause = str(error)
             if isinstance(error, json.JSONDecodeError):
-                failed_line = line + self.text.count("\n", self.at, error.pos)
-                near = self.text[error.pos : error.pos + 20].partition("\n")[0]
-                cause = f"{error.msg}: line {failed_line}, column {error.colno}, at {near!r}"
-            raise bad_record(self.path, line, f"this is not valid JSON ({cause}). Correct or remove it.") from None
-        self._move(end)
-        return line, value
+                if error.pos == len(text) and (rest := more()):  # The value spans lines.
+                    text += rest
+                    continue
+                failed_line = line + text.count("\n", offset, error.pos)
+                cause = f"{error.msg}: line {failed_line}, column {error.colno}, at {text[error.pos :][:20]!r}"
+            raise place.error(f"this is not valid JSON ({cause}). Correct or remove it.") from None
+        yield place._replace(data=data)
 
-    def _members(self, opening: str, closing: str) -> Iterator[None]:
-        self._take(opening)
-        while self._peek() != closing:
-            yield
-            if self._take("," + closing) == closing:
-                return
-        self._take(closing)
 
-    def _array(self) -> Located:
-        return (self._value() for _ in self._members("[", "]"))
-
-    def _field(self, field: str) -> Located:
-        line, keys = self.line, []
-        for _ in self._members("{", "}") if self._peek() == "{" else ():
-            keys.append(self._value()[1])
-            self._take(":")
-            if keys[-1] == field:
-                yield from self._array()
-            else:
-                self._value()
+def _records_in(value: Value, field: str | None, alone: bool) -> list[Value]:
+    keys = list(value.data) if isinstance(value.data, dict) else []
+    if field is not None:
         if field not in keys:
-            raise bad_record(self.path, line, f"there is no key {field!r} among {keys}. Correct field=, or drop it.")
+            raise value.error(f"there is no key {field!r} among {keys!r:.200}. Correct field=, or drop it.")
+        value = value.members()[2 * keys.index(field) + 1]
+        if rows := _row_labels(value.data):
+            return [value._replace(data={key: column[row] for key, column in value.data.items()}) for row in rows]
+        if not isinstance(value.data, list):
+            raise value.error(f"field= must name a list, or columns of equal length, not {value.data!r:.60}.")
+    elif alone and keys and (doubt := _other_reading(value.data, value.file)):
+        raise value.error(f"this may be one record, or {doubt}, or put the one record in [ ].")
+    # With a list on each line, the turns of a conversation would pass for records.
+    is_list = isinstance(value.data, list) and (alone or field is not None)
+    records = value.members() if is_list else [value]
+    others = [record for record in records if not isinstance(record.data, dict)]
+    if others and not (is_list and len(others) == len(records)):
+        raise others[0].error(f'a record must be an object such as {{"text": "..."}}, not {others[0].data!r:.60}.')
+    return [item._replace(data={"text": item.data}) for item in others] or records  # As datasets names the column.
+
+
+def _row_labels(data: Any) -> list[Any]:
+    """What indexes the rows, if ``data`` holds columns: equally long lists, or pandas' objects keyed by row number."""
+    columns: list[Any] = list(data.values()) if data and isinstance(data, dict) else [None]
+    first = columns[0]
+    if all(isinstance(column, list) and len(column) == len(first) for column in columns):
+        return list(range(len(first)))
+    same_keys = all(isinstance(column, dict) and column.keys() == first.keys() for column in columns)
+    return list(first) if same_keys and all(map(str.isdecimal, first)) else []
+
+
+def _other_reading(record: dict[str, Any], file: str) -> str | None:
+    """A file's only object may be a whole table, which would load as one row."""
+    only_objects, has_rows = all(isinstance(item, dict) for item in record.values()), bool(_row_labels(record))
+    if {".jsonl", ".ndjson"} & set(Path(file.lower()).suffixes) and not (only_objects and has_rows):
+        return None
+    for key, item in record.items():
+        if isinstance(item, list) and item and isinstance(item[0], dict):
+            return f"a wrapper. Pass field={key!r} to read that list"
+    if only_objects or has_rows or {"columns", "data"} <= record.keys():
+        return "a table of columns, as pandas writes by default. Write it with to_json(orient='records', lines=True)"
+    return None
