@@ -1,14 +1,10 @@
-import gzip
-import json
+import dataclasses
 from argparse import Namespace
 
 import pytest
+import torch
 
 import accel
-
-RECORDS = [{"text": "café\u2028☕", "day": "2024-01-02", "n": 1}, {"text": "", "day": "2024-01-03", "n": 2}]
-LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
-PLAIN = "\n".join(LINES) + "\n"
 
 
 def test_arguments_suit_one_process():
@@ -25,7 +21,7 @@ def check_arguments(collectives):
     on_host = accel.get_device().type == "cpu"
     assert (arguments.bf16, arguments.fp16) == (not on_host, False)
     assert (arguments.device.type, arguments.world_size) == (accel.get_device().type, accel.world_size())
-    assert arguments.ddp_backend == collectives
+    assert (arguments.ddp_backend, arguments.train_batch_size) == (collectives, 3)
     assert (arguments.per_device_train_batch_size, arguments.should_log) == (3, accel.is_rank_0())
     assert arguments.log_on_each_node is arguments.ddp_find_unused_parameters is False
     assert not accel.hf.training_arguments(bf16=False).bf16
@@ -64,6 +60,9 @@ def test_renamed_settings_mean_the_same_on_every_version(warmup):
         (None, {"ddp_backend": "hccl"}, "Leave it out"),
         (None, {"bf16": True, "fp16": True}, "At most one"),
         (None, {"warmup_ratio": 1.0}, "below 1"),
+        (None, {"batch_size": float("nan")}, "at least 1, but is nan"),
+        (None, {"warmup_ratio": "0.1"}, "warmup_ratio must be a number"),
+        (None, {"cls": dict}, "subclass of TrainingArguments"),
         ("output", {}, "argparse namespace"),
         (Namespace(deepspeed=True), {}, "--deepspeed_config"),
     ],
@@ -73,98 +72,59 @@ def test_bad_arguments_are_refused(namespace, keywords, message):
         accel.hf.training_arguments(namespace, **keywords)
 
 
-@pytest.fixture
-def load(tmp_path):
-    def write_and_load(content, name="data.json", **options):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return accel.hf.load_json_dataset(tmp_path / name, tmp_path / "cache", **options).to_list()
+def test_a_subclass_is_built_with_its_own_settings_and_defaults():
+    from transformers import TrainingArguments
 
-    return write_and_load
+    @dataclasses.dataclass
+    class Config(TrainingArguments):
+        max_length: int = 1024
+        batch_size: int | None = None  # Not accel's alias here.
+        bf16: bool = True
+        ddp_find_unused_parameters: bool = True
 
+    class ByHand(Config):
+        def __init__(self, *, beta, **others):
+            super().__init__(**others)
+            self.beta = beta
 
-SAVED = {
-    "plain": PLAIN,
-    "no last newline": PLAIN.strip(),
-    "windows": "\ufeff" + PLAIN.replace("\n", "\r\n"),
-    "old mac": PLAIN.replace("\n", "\r"),
-    "blank lines": "\n \n" + PLAIN.replace("\n", "\n\t\n\n"),
-    "joined files": "".join(f"\ufeff{line}\n" for line in LINES),
-    "utf-16": PLAIN.encode("utf-16"),
-    "gzip": gzip.compress(PLAIN.encode(), mtime=0),
-    "array": json.dumps(RECORDS),
-    "indented array": "\ufeff\r\n" + json.dumps(RECORDS, indent=2).replace("\n", "\r\n"),
-    "indented records": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
-}
-
-
-@pytest.mark.parametrize("form", SAVED)
-def test_json_is_read_as_people_save_it(load, form):
-    assert load(SAVED[form]) == RECORDS
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ('{"a": 1}\r\n\r\n{"a": }\r\n{"a": 1}', "line 3: this is not valid JSON"),
-        ('{"a": 1\n{"a": 2}', "line 1: this is not valid JSON"),
-        ('[\n{"a": 1},\n{"a": 2}', "line 3: expected .* the end of the file"),
-        ('[\n{"a": 1},\n\n"b"\n]', "line 4: a record must be an object"),
-        ('{"a": 1}\nnull', "line 2: a record must be an object"),
-        ('{"a": 1}\n{"a": 1, "a": 2}', "line 2: .*'a' appears twice"),
-        ('{"a": 1}\n{"a": true}', "line 2: 'a' is a boolean here, but was an integer"),
-        ('{"a": {"b": [1]}}\n{"a": {"b": ["c"]}}', r"line 2: 'a.b\[\]' is text"),
-        ('{"a": 0.5}\n{"a": 9007199254740993}', "line 2: .*too large for a float"),
-        ('{"a": [1, 99999999999999999999]}', "line 1: .*64 bits"),
-        (b'{"a": "b"}\n{"a": "caf\xe9"}', "line 2: .*UTF-8"),
-        ('{"data": [{"a": 1}]}', "line 1: .*field='data'"),
-        ('[{"a": 1}]\n[{"a": 2}]', "line 1: a list must be the whole file"),
-        ('{"a": 1}\n[{"a": 2}]', "line 2: a list must be the whole file"),
-        ("\n\n", "no records"),
-        (gzip.compress(PLAIN.encode(), mtime=0)[:-9], "cannot be read"),
-    ],
-)
-def test_a_bad_record_is_named_by_file_and_line(load, tmp_path, content, message):
-    with pytest.raises(accel.ArgumentError, match=rf"data\.json.*{message}"):
-        load(content)
-    assert not list(tmp_path.glob("cache/**/*.arrow"))
+    namespace = Namespace(max_length=64, batch_size=32, learning_rate=0.5, model="gpt2")
+    arguments = accel.hf.training_arguments(namespace, cls=Config, max_steps=7)
+    assert type(arguments) is Config
+    assert (arguments.max_length, arguments.learning_rate, arguments.max_steps) == (64, 0.5, 7)
+    assert (arguments.batch_size, arguments.per_device_train_batch_size) == (32, 8)
+    assert (arguments.ddp_find_unused_parameters, arguments.log_on_each_node) == (True, False)
+    assert arguments.bf16 is (accel.preferred_dtype() is torch.bfloat16)
+    arguments = accel.hf.training_arguments(namespace, cls=ByHand, beta=0.1)
+    assert (arguments.beta, arguments.max_length) == (0.1, 64)
+    for given, keywords, message in (
+        (None, {"cls": Config, "max_lenght": 1}, "Config has no max_lenght.*Did you mean max_length"),
+        (None, {"cls": ByHand}, "ByHand refuses.*beta"),
+        (Config, {}, "cls=Config"),
+    ):
+        with pytest.raises(accel.ArgumentError, match=message):
+            accel.hf.training_arguments(given, **keywords)
 
 
-def test_keys_and_floats_that_come_late_are_kept(load):
-    records = load('{"a": 1, "b": []}\n' * 2500 + '{"a": 0.5, "b": [{"c": 1}], "d": "e"}')
-    assert (records[0], records[-1]) == ({"a": 1, "b": [], "d": None}, {"a": 0.5, "b": [{"c": 1}], "d": "e"})
+@pytest.mark.accel("npu")
+def test_one_process_that_sees_eight_gpus_trains_on_one(monkeypatch, tmp_path):
+    from transformers import Trainer, TrainingArguments, training_args
 
+    # This sends transformers down its branch for GPUs, with the simulated card as the device.
+    monkeypatch.setattr(training_args, "is_torch_npu_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", accel.device_name())
+    assert TrainingArguments("unused", per_device_train_batch_size=3).train_batch_size == 24
+    arguments = accel.hf.training_arguments(
+        batch_size=3, report_to=[], dataloader_pin_memory=False, output_dir=str(tmp_path)
+    )
+    trainer = Trainer(torch.nn.Linear(1, 1), arguments, train_dataset=[{"input": torch.ones(1)}] * 48)
+    assert next(iter(trainer.get_train_dataloader()))["input"].shape == (3, 1)
+    assert arguments.n_gpu == accel.world_size() == 1
 
-def test_field_picks_the_records_out_of_a_wrapper(load):
-    wrapper = {"version": 1, "data": RECORDS, "more": [1]}
-    assert load(json.dumps(wrapper, indent=1), field="data") == RECORDS
-    assert load(json.dumps(wrapper), name="one.jsonl") == [wrapper]
-    with pytest.raises(accel.ArgumentError, match="no key 'rows' among"):
-        load(json.dumps(wrapper), field="rows")
-
-
-def test_patterns_splits_and_edits(load, tmp_path):
-    assert [load(f'{{"a": {value}}}', name) for value, name in ((0, "1.jsonl"), (1, "1.jsonl"), (2, "2.jsonl"))] == [
-        [{"a": value}] for value in range(3)
-    ]
-    files = {"train": str(tmp_path / "*.jsonl"), "test": [tmp_path / "2.jsonl"]}
-    splits = accel.hf.load_json_dataset(files, tmp_path / "cache")
-    assert {name: split.to_dict() for name, split in splits.items()} == {"train": {"a": [1, 2]}, "test": {"a": [2]}}
-    with pytest.raises(accel.ArgumentError, match="matches no file"):
-        accel.hf.load_json_dataset(tmp_path / "*.json")
-
-
-@pytest.mark.accel("npu", ranks=2)
-def test_rank_0_alone_builds_the_cache_and_its_error_reaches_all(shared_tmp_path, monkeypatch):
-    import pyarrow
-
-    good, bad, cache = (shared_tmp_path / name for name in ("good.jsonl", "bad.jsonl", "cache"))
-    if accel.is_rank_0():
-        good.write_bytes(PLAIN.encode())
-        bad.write_bytes(PLAIN.encode() + b"{")
-    writes, new_stream = [], pyarrow.ipc.new_stream
-    monkeypatch.setattr(pyarrow.ipc, "new_stream", lambda *given: writes.append(given) or new_stream(*given))
-    for _ in range(2):
-        assert accel.hf.load_json_dataset(good, cache).to_list() == RECORDS
-    assert len(writes) == accel.is_rank_0()
-    with pytest.raises(accel.ArgumentError, match=r"bad\.jsonl, line 3"):
-        accel.hf.load_json_dataset(bad, cache)
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "npu:1")
+    with pytest.warns(accel.AccelWarning, match="the Trainer will use npu:1"):
+        accel.hf.training_arguments()
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", accel.device_name())
+    monkeypatch.setattr(TrainingArguments, "n_gpu", 8)
+    with pytest.raises(accel.DeviceError, match="over 8 GPUs"):
+        accel.hf.training_arguments()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -11,55 +13,81 @@ import torch
 from accel import ranks
 from accel.device import get_backend, get_device, hardware_name
 from accel.distributed.startup import init_distributed
-from accel.errors import ArgumentError, DeviceError, require_extra, require_int
+from accel.errors import AccelWarning, ArgumentError, DeviceError, require_extra, require_int, require_number
 from accel.runtime import preferred_dtype, supports
 
 with require_extra("hf"):
     import transformers
     from transformers import TrainingArguments
 
-_FIELDS = frozenset(field.name for field in dataclasses.fields(TrainingArguments) if field.init)
+_FIELDS = {field.name: field.default for field in dataclasses.fields(TrainingArguments) if field.init}
 _ALIASES = {"batch_size": "per_device_train_batch_size", "evaluation_strategy": "eval_strategy", "no_cuda": "use_cpu"}
-_KNOWN = _FIELDS | {*_ALIASES, "warmup_ratio", "group_by_length"}
+_RENAMED = {*_ALIASES, "warmup_ratio", "group_by_length"}
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _DEFAULTS = {"output_dir": "trainer_output", "log_on_each_node": False, "ddp_find_unused_parameters": False}
 
 
-def training_arguments(namespace: Any = None, /, **overrides: Any) -> TrainingArguments:
-    """``TrainingArguments`` with this backend's precision and collective library. Every rank calls.
+def training_arguments(
+    namespace: Any = None, /, *, cls: type[TrainingArguments] = TrainingArguments, **overrides: Any
+) -> TrainingArguments:
+    """``TrainingArguments``, or its subclass ``cls``, with this backend's precision and collective library.
 
     Keywords win over ``namespace``, whose unrelated names and None values are ignored. ``batch_size`` is the training
-    batch of one device. This starts the process group, if the job needs one and has none.
+    batch of one device. Every rank calls. This starts the process group, if the job needs one and has none.
     """
-    for name in sorted(overrides.keys() - _KNOWN):
-        guess = "".join(f"Did you mean {match}? " for match in difflib.get_close_matches(name, _KNOWN, 1))
+    settings = _settings_of(cls)
+    known = settings.keys() | _RENAMED
+    for name in sorted(overrides.keys() - known):
+        guess = "".join(f"Did you mean {match}? " for match in difflib.get_close_matches(name, known, 1))
         raise ArgumentError(
-            f"TrainingArguments of transformers {transformers.__version__} has no {name}. {guess}Correct or remove it."
+            f"{cls.__name__} has no {name} with transformers {transformers.__version__}. {guess}Correct or remove it."
         )
-    options, keywords = _translate(_from_namespace(namespace)), _translate(overrides)
+    added = settings.keys() - _FIELDS.keys()
+    options, keywords = _translate(_from_namespace(namespace, known), added), _translate(overrides, added)
     if any(keywords.get(name) for name in _PRECISIONS):
         options.update(dict.fromkeys(_PRECISIONS, False))
-    options = {**_DEFAULTS, **options, **keywords}
+    options = {**_defaults(settings), **options, **keywords}
     _choose_precision(options)
     _choose_device(options)
     try:
-        arguments = TrainingArguments(**options)
-    except ValueError as error:
-        raise ArgumentError(f"transformers refuses these training arguments: {error}") from error
-    if arguments.device.type != get_device().type:
-        raise DeviceError(
-            f"accel runs on {get_device()}, but transformers chose {arguments.device}. "
-            "Upgrade transformers and accelerate, or set ACCEL_BACKEND to the device that you want."
-        )
+        arguments = cls(**options)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{cls.__name__} refuses these training arguments: {error}") from error
+    _keep_to_one_device(arguments)
     return arguments
 
 
-def _from_namespace(namespace: Any) -> dict[str, Any]:
+def _settings_of(cls: Any) -> dict[str, Any]:
+    """The keywords that ``cls`` takes, with their defaults."""
+    if not (isinstance(cls, type) and issubclass(cls, TrainingArguments)):
+        raise ArgumentError(f"cls must be a subclass of TrainingArguments, such as trl.SFTConfig, but is {cls!r:.60}.")
+    settings: dict[str, Any] = {}
+    for base in cls.__mro__:  # An __init__ written by hand may pass **kwargs on to its base's.
+        _, *parameters = inspect.signature(base.__init__).parameters.values()  # type: ignore[misc]
+        named = [item for item in parameters if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)]
+        settings = {item.name: item.default for item in named} | settings
+        if len(named) == len(parameters):
+            break
+    return settings
+
+
+def _defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """accel's defaults, except where a subclass has chosen its own. The precision always follows the chip."""
+    defaults = {name: value for name, value in _DEFAULTS.items() if name in settings}
+    for name in (*_DEFAULTS, "optim", "deepspeed", "ddp_timeout"):
+        if isinstance(chosen := settings.get(name), (str, int)) and chosen != _FIELDS[name]:
+            defaults[name] = chosen
+    return defaults
+
+
+def _from_namespace(namespace: Any, known: set[str]) -> dict[str, Any]:
     if namespace is None:
         return {}
+    if isinstance(namespace, type) and issubclass(namespace, TrainingArguments):
+        raise ArgumentError(f"Expected an argparse namespace, not a class. Pass cls={namespace.__name__}.")
     if not hasattr(namespace, "__dict__"):
         raise ArgumentError(f"Expected an argparse namespace, not {namespace!r:.60}. Pass other settings by keyword.")
-    given = {name: value for name, value in vars(namespace).items() if name in _KNOWN and value is not None}
+    given = {name: value for name, value in vars(namespace).items() if name in known and value is not None}
     if isinstance(given.get("debug"), bool):  # A script's own --debug switch, not transformers' list of options.
         del given["debug"]
     if given.get("deepspeed") is True:  # As deepspeed.add_config_arguments() has it.
@@ -69,24 +97,27 @@ def _from_namespace(namespace: Any) -> dict[str, Any]:
     return given
 
 
-def _translate(given: dict[str, Any]) -> dict[str, Any]:
-    """Give each setting the name that the installed transformers knows it by."""
-    options = dict(given)
+def _translate(given: dict[str, Any], added: set[str]) -> dict[str, Any]:
+    """Give each setting the name that the installed transformers knows it by. Those that a subclass ``added`` stay."""
+    options = {name: value for name, value in given.items() if name not in added}
     for alias, name in _ALIASES.items():
-        if alias in options and options.setdefault(name, options[alias]) != options.pop(alias):
-            raise ArgumentError(f"{alias}={given[alias]!r} contradicts {name}={given[name]!r}. Give one of them.")
+        if alias in options:
+            if name in options and options[name] != options[alias]:
+                raise ArgumentError(f"{alias}={given[alias]!r} contradicts {name}={given[name]!r}. Give one of them.")
+            options[name] = options.pop(alias)
     if "per_device_train_batch_size" in options:
         require_int("The batch size", options["per_device_train_batch_size"], 1)
     if "group_by_length" not in _FIELDS and options.pop("group_by_length", False):
         options["train_sampling_strategy"] = "group_by_length"
     if "warmup_ratio" in options or "warmup_steps" in options:
         ratio, steps = options.pop("warmup_ratio", 0) or 0, options.get("warmup_steps") or 0
-        if not 0 <= ratio < 1:  # transformers 5 would take 1.0 for one step.
+        require_number("warmup_steps", steps)
+        if require_number("warmup_ratio", ratio) >= 1:  # transformers 5 would take 1.0 for one step.
             raise ArgumentError(f"warmup_ratio must be at least 0 and below 1, but is {ratio}. Or give warmup_steps.")
         options["warmup_steps"] = warmup = steps or ratio
         if "warmup_ratio" in _FIELDS:
             options["warmup_steps"], options["warmup_ratio"] = (0, warmup) if warmup < 1 else (warmup, 0.0)
-    return options
+    return options | {name: given[name] for name in added & given.keys()}
 
 
 def _choose_precision(options: dict[str, Any]) -> None:
@@ -114,3 +145,25 @@ def _choose_device(options: dict[str, Any]) -> None:
     init_distributed(timeout=options.get("ddp_timeout", 1800), force=bool(options.get("deepspeed")))
     # Given a library but no group, accelerate fails on asking for the world size.
     options.update(use_cpu=on_host, ddp_backend=collectives if ranks.active_dist() else None)
+
+
+def _keep_to_one_device(arguments: Any) -> None:
+    ours, theirs = get_device(), arguments.device
+    if theirs.type != ours.type:
+        raise DeviceError(
+            f"accel runs on {ours}, but transformers chose {theirs}. "
+            "Upgrade transformers and accelerate, or set ACCEL_BACKEND to the device that you want."
+        )
+    if None not in (ours.index, theirs.index) and ours.index != theirs.index:
+        mask = get_backend().visible_devices_variable
+        message = f"accel runs on {ours}, but the Trainer will use {theirs}. Choose the card with {mask} instead."
+        warnings.warn(message, AccelWarning, stacklevel=3)
+    if arguments.n_gpu > 1:
+        # With no launcher the Trainer would use DataParallel, and multiply the batch by the number of visible GPUs.
+        # It has no public switch, and sets this attribute itself for model parallelism.
+        arguments._n_gpu = 1
+        if arguments.n_gpu != 1:
+            raise DeviceError(
+                f"transformers {transformers.__version__} would spread this one process over {arguments.n_gpu} GPUs. "
+                f"List one in {get_backend().visible_devices_variable}, or start a process for each with torchrun."
+            )
