@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from accel.ema.average import EMA
-from accel.errors import AccelError, require_extra
+import torch
+
+from accel import EMA
+from accel.errors import AccelError, AccelWarning, ArgumentError, require_extra
 
 with require_extra("hf"):
+    import transformers
     from transformers import Trainer, TrainerCallback
 
 _FOLDER = "ema"
@@ -24,15 +28,22 @@ class EMACallback(TrainerCallback):
     """
 
     def __init__(self, decay: float = 0.999, *, evaluate: bool = True, **options: Any) -> None:
+        _check_options(decay, **options)
         self.ema: EMA | None = None
-        self._build = lambda model: EMA(model, decay, **options)
+        self._build: Callable[..., EMA] = functools.partial(EMA, decay=decay, **options)
         self._evaluate = evaluate
         self._trainer: Any = None
         self._swapped = False
+        self._saved_step: int | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **others: Any) -> None:
         trainer, resumed_from = _running_trainer()
-        self.ema = self._build(model)
+        for name in ("_save_checkpoint", "_get_output_dir"):
+            if not callable(getattr(trainer, name, None)):
+                raise _unknown_trainer(f"has no {name}()")
+        if resumed_from is True or (state.global_step and not resumed_from):
+            raise _unknown_trainer("resumed without showing from which folder")
+        self.ema, self._saved_step = self._build(model), None
         if resumed_from:
             self.ema.load(Path(resumed_from) / _FOLDER)
         if trainer is self._trainer:
@@ -56,6 +67,19 @@ class EMACallback(TrainerCallback):
 
         return swapped
 
+    def on_evaluate(self, args: Any, state: Any, control: Any, *metrics: Any, **others: Any) -> None:
+        if self._evaluate and not self._swapped and self._is_ours(state):
+            raise _unknown_trainer("evaluated the live weights, bypassing its evaluate() and predict()")
+
+    on_predict = on_evaluate
+
+    def on_save(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if self._saved_step != state.global_step and self._is_ours(state):
+            raise _unknown_trainer("saved a checkpoint without the averages, bypassing its _save_checkpoint()")
+
+    def _is_ours(self, state: Any) -> bool:
+        return self._trainer is not None and state is self._trainer.state
+
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         assert self.ema is not None
         self.ema.update()
@@ -63,11 +87,17 @@ class EMACallback(TrainerCallback):
     def _with_averages(self, save_checkpoint: Callable[..., Any]) -> Callable[..., Any]:
         """on_save() would be too late: the Trainer has by then deleted older checkpoints."""
 
-        def save(model: Any, trial: Any, **options: Any) -> Any:
+        def save(model: Any, trial: Any, *arguments: Any, **options: Any) -> Any:
             assert self.ema is not None
-            run = Path(self._trainer._get_output_dir(trial))
-            self.ema.save(run / f"checkpoint-{self._trainer.state.global_step}" / _FOLDER)
-            return save_checkpoint(model, trial, **options)
+            step = self._trainer.state.global_step
+            checkpoint = Path(self._trainer._get_output_dir(trial)) / f"checkpoint-{step}"
+            self.ema.save(checkpoint / _FOLDER)
+            self._saved_step = step
+            result = save_checkpoint(model, trial, *arguments, **options)
+            if self._trainer.args.should_save and [path.name for path in checkpoint.glob("*")] == [_FOLDER]:
+                message = f"The Trainer saved nothing in {checkpoint}. To resume, move {_FOLDER}/ into its checkpoint."
+                warnings.warn(message, AccelWarning, stacklevel=2)
+            return result
 
         return save
 
@@ -76,7 +106,26 @@ class EMACallback(TrainerCallback):
             self.ema.load(Path(state.best_model_checkpoint) / _FOLDER)
 
 
-def _running_trainer() -> tuple[Any, str | None]:
+def _check_options(decay: float, device: Any = None, **options: Any) -> None:
+    """Let an EMA of one number refuse bad options now, not after the model and the data have loaded."""
+    try:
+        if device is not None:
+            torch.device(device)  # Only parsed: averages on it would take the card.
+        EMA(torch.nn.ParameterList([torch.zeros(1, device="cpu")]), decay, **options)
+    except AccelError:
+        raise
+    except (TypeError, RuntimeError) as error:
+        raise ArgumentError(f"EMACallback takes the options of accel.EMA, but {error}. Correct them.") from error
+
+
+def _unknown_trainer(fault: str) -> AccelError:
+    return AccelError(
+        f"EMACallback cannot follow this Trainer (transformers {transformers.__version__}), which {fault}. "
+        "Use a release of transformers that accel supports, or call accel.EMA from a callback of your own."
+    )
+
+
+def _running_trainer() -> tuple[Any, Any]:
     """Callbacks are given neither the Trainer nor the folder resumed from, and hear of no evaluation in advance."""
     frame: Any = sys._getframe()
     while frame is not None:
