@@ -25,13 +25,22 @@ def map_leaves(value: Any, kinds: tuple[type, ...], convert: Callable[[Any], Any
         if isinstance(value, (list, tuple)):
             return getattr(type(value), "_make", type(value))([visit(item) for item in value])
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            record = copy.copy(value)
-            for field in dataclasses.fields(value):
-                object.__setattr__(record, field.name, visit(getattr(value, field.name)))
-            return record
+            # A field with init=False may not have been set yet.
+            names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+            return _with_fields(value, {name: visit(getattr(value, name)) for name in names})
         return value
 
     return visit(value)
+
+
+def _with_fields(record: Any, fields: dict[str, Any]) -> Any:
+    try:
+        rebuilt = copy.copy(record)
+    except AttributeError:  # Copying a frozen dataclass with slots reads every field, set or not.
+        rebuilt = object.__new__(type(record))
+    for name, item in fields.items():
+        object.__setattr__(rebuilt, name, item)
+    return rebuilt
 
 
 def _with_items(mapping: Any, items: dict[Any, Any]) -> Any:

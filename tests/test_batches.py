@@ -1,9 +1,12 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import accel
 from accel.data import get_batch, get_generation_batch
@@ -43,6 +46,67 @@ def test_a_group_shares_its_first_ranks_data_its_faults_and_its_end():
             get_batch(source, group=group)
     with pytest.raises(StopIteration):
         get_batch(source, group=group)
+
+
+def test_an_additive_pad_mask_is_refused():
+    with pytest.raises(accel.ArgumentError, match="additive"):
+        get_batch({"text": [[1, 2, 3]], "pad_mask": [[0.0, 0.0, -1e9]]})
+
+
+class RecordUploads(TorchFunctionMode):
+    """Notes how tensors would go to a GPU, and leaves them on the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.pinned, self.uploads = [], []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        options = dict(options or {})
+        if function is torch.Tensor.to and arguments[1:] == (torch.device("cuda", 0),):
+            is_pinned = any(arguments[0] is tensor for tensor in self.pinned)
+            self.uploads.append(is_pinned and options.get("non_blocking"))
+            return arguments[0]
+        pin = options.pop("pin_memory", False)
+        result = function(*arguments, **options)
+        self.pinned += [result] if pin else []
+        return result
+
+
+def test_a_batch_goes_to_a_gpu_from_a_pinned_copy_without_blocking(monkeypatch):
+    monkeypatch.setattr("accel.device._device", torch.device("cuda", 0))
+    text = torch.tensor([[5, 0, 6]])
+    with RecordUploads() as recorder:
+        batch = get_batch({"text": text, "pad_mask": [[1, 1, 0]]})
+        get_generation_batch(text)
+    text.zero_()
+    assert recorder.uploads == [True] * 3
+    assert (batch.labels.tolist(), batch.loss_mask.tolist()) == ([[0, 6]], [[1, 0]])
+
+
+@pytest.mark.accel("cuda")
+def test_a_batch_does_not_wait_for_the_stream():
+    item = {"text": torch.tensor([[5, 0, 6]]), "pad_mask": [[1, 1, 0]]}
+    accel.get_device()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        batch = get_batch(item, **RESETS)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert batch.labels.tolist() == [[0, 6]]
+
+
+@pytest.mark.parametrize("slots", [False, True])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_dataclass_with_an_unset_field_is_moved(frozen, slots):
+    @dataclasses.dataclass(frozen=frozen, slots=slots)
+    class Sample:
+        tokens: torch.Tensor
+        logits: torch.Tensor = dataclasses.field(init=False)
+
+    sample = Sample(torch.ones(2))
+    moved = accel.to_device(sample, device="meta")
+    assert (type(moved), moved.tokens.is_meta, sample.tokens.is_meta) == (Sample, True, False)
+    assert not hasattr(moved, "logits")
 
 
 def test_lists_that_a_loader_turned_sideways_are_refused():

@@ -53,6 +53,25 @@ def test_padding_is_hidden_on_either_side(rows):
     assert get_tune_attention_mask(on_device(rows)).tolist() == expected
 
 
+@pytest.mark.accel("cpu")
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32])
+def test_an_eod_token_beyond_the_dtype_matches_no_token(dtype):
+    data, wraps_to_zero = torch.tensor([[1, 0, 2]], dtype=dtype), 2 ** torch.iinfo(dtype).bits
+    mask, loss, positions = get_ltor_masks_and_position_ids(data, wraps_to_zero, True, True, True)
+    assert (mask[0, 0, 2].any(), loss.tolist(), positions.tolist()) == (False, [[1, 1, 1]], [[0, 1, 2]])
+    assert get_document_boundaries(data, wraps_to_zero)[0].tolist() == [0, 3]
+    largest = torch.iinfo(dtype).max
+    assert get_document_boundaries(torch.tensor([[largest, 1]], dtype=dtype), largest)[0].tolist() == [0, 1, 2]
+
+
+def test_an_additive_mask_is_not_taken_for_a_padding_mask():
+    additive = [on_device([[0.0, last]]) for last in (-1e9, -torch.inf, torch.nan, 0.0)]
+    for mask in (*additive, torch.tensor([[0, -10000]])):
+        with pytest.raises(accel.ArgumentError, match="additive"):
+            get_tune_attention_mask(mask)
+    assert get_tune_attention_mask(on_device([[1.0, 0.0]])).tolist() == [[[[False, True], [False, True]]]]
+
+
 def test_every_form_gives_the_same_attention():
     data = on_device([[5, EOD, 6, 7, EOD, 8]])
     boundaries, longest = get_document_boundaries(data, EOD)

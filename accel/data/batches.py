@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accel.data.masks import get_ltor_masks_and_position_ids, require_eod, require_tokens
-from accel.device import get_device, to_device
+from accel.data.masks import get_ltor_masks_and_position_ids, require_eod, require_padding_mask, require_tokens
+from accel.device import get_device
 from accel.distributed.broadcast import broadcast_from
 from accel.distributed.team import Team
 from accel.errors import ArgumentError, require_choice, require_int
@@ -51,7 +51,7 @@ def get_batch(
     """
     require_eod(eod_token, reset_position_ids or reset_attention_mask or eod_mask_loss)
     if group is None:
-        data = to_device(_read(source))
+        data = {name: _upload(tensor) for name, tensor in _read(source).items()}
     else:
         data = broadcast_from(lambda: _read(source), Team(group, call="data.get_batch"))
     tokens, labels = data["text"][:, :-1].contiguous(), data["text"][:, 1:].contiguous()
@@ -79,11 +79,21 @@ def get_generation_batch(
             raise ArgumentError(f"{tokens.numel()} tokens do not make {micro_batch_size} equal rows. Pad them first.")
         tokens = tokens.reshape(micro_batch_size, tokens.numel() // micro_batch_size)
     require_tokens("context_tokens", tokens)
-    tokens = tokens.long().contiguous().to(get_device())
+    tokens = _upload(tokens.long().contiguous())
     mask, _, positions = get_ltor_masks_and_position_ids(
         tokens, eod_token, reset_position_ids, reset_attention_mask, False, dense_mask=dense_mask
     )
     return tokens, mask, positions
+
+
+def _upload(tensor: Tensor) -> Tensor:
+    """Move to the device. A plain copy to a GPU would wait for all the work that the last step queued."""
+    device = get_device()
+    if device.type != "cuda" or not tensor.is_cpu:
+        return tensor.to(device)
+    # Not pin_memory(): it returns a pinned tensor itself, which the caller may refill before the copy has run.
+    staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return staged.copy_(tensor).to(device, non_blocking=True)
 
 
 def _as_tensor(name: str, value: Any) -> Tensor:
@@ -115,4 +125,5 @@ def _read(source: Any) -> dict[str, Tensor]:
     real = _as_tensor("pad_mask", item["pad_mask"])
     if real.shape != text.shape:
         raise ArgumentError(f"pad_mask has shape {list(real.shape)}, but must have that of text, {list(text.shape)}.")
+    require_padding_mask("pad_mask", real)
     return {"text": text.long(), "pad_mask": (real != 0).float()}

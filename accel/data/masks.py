@@ -35,7 +35,7 @@ def get_ltor_masks_and_position_ids(
     require_eod(eod_token, reset_position_ids or reset_attention_mask or eod_mask_loss)
     batch, length = data.shape
     positions = torch.arange(length, device=data.device)
-    ends = data == eod_token if eod_token is not None else torch.zeros_like(data, dtype=torch.bool)
+    ends = _document_ends(data, eod_token)
     mask = None
     if dense_mask:
         remedy = "Pass dense_mask=False, and give attention is_causal=True or accel.data.get_document_boundaries()."
@@ -46,9 +46,13 @@ def get_ltor_masks_and_position_ids(
 
 
 def get_tune_attention_mask(padding_mask: Tensor) -> Tensor:
-    """The ``[B, 1, S, S]`` causal mask that also hides padding, on either side. In the input, 1 is a real token."""
+    """The ``[B, 1, S, S]`` causal mask that also hides padding, on either side. In the input, 1 is a real token.
+
+    A floating-point mask could be an additive one, so it is read back from the device and checked.
+    """
     if not isinstance(padding_mask, Tensor) or padding_mask.dim() != 2:
         raise ArgumentError(f"padding_mask must be a [batch, length] tensor, but is {_describe(padding_mask)}.")
+    require_padding_mask("padding_mask", padding_mask, needs_token=True)
     batch, length = padding_mask.shape
     remedy = "Use a smaller batch, or pad on the right and give attention is_causal=True instead of a mask."
     _require_room((batch, 1, length, length), padding_mask.device, remedy)
@@ -62,7 +66,7 @@ def get_document_boundaries(data: Tensor, eod_token: int) -> tuple[Tensor, int]:
     """
     require_tokens("data", data)
     require_eod(eod_token, True)
-    boundaries = torch.from_numpy(_boundaries((data == eod_token).cpu())).int()
+    boundaries = torch.from_numpy(_boundaries(_document_ends(data, eod_token).cpu())).int()
     return boundaries.to(data.device), int(boundaries.diff().max()) if data.numel() else 0
 
 
@@ -82,6 +86,13 @@ def to_additive_mask(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor
 
 def _causal(positions: Tensor) -> Tensor:
     return positions > positions[:, None]
+
+
+def _document_ends(data: Tensor, eod_token: int | None) -> Tensor:
+    # torch would wrap an id that the dtype cannot hold, so that 256 matched uint8's 0.
+    if eod_token is None or eod_token > torch.iinfo(data.dtype).max:
+        return torch.zeros_like(data, dtype=torch.bool)
+    return data == eod_token
 
 
 def _document_starts(ends: Tensor) -> Tensor:
@@ -134,9 +145,26 @@ def _describe(value: Any) -> str:
 
 
 def require_tokens(name: str, value: Any) -> None:
-    integers = isinstance(value, Tensor) and not (value.is_floating_point() or value.dtype is torch.bool)
-    if not integers or value.dim() != 2:
+    is_matrix = isinstance(value, Tensor) and value.dim() == 2
+    if not is_matrix or value.is_floating_point() or value.is_complex() or value.dtype is torch.bool:
         raise ArgumentError(f"{name} must be a [batch, length] tensor of token ids, but is {_describe(value)}.")
+
+
+def require_padding_mask(name: str, mask: Tensor, *, needs_token: bool = False) -> None:
+    """Refuse an additive mask, whose 0 means the opposite. Integers on a device are not worth a read to check."""
+    if torch.compiler.is_compiling() or mask.is_meta or not mask.numel():
+        return
+    if not (mask.is_floating_point() or (mask.is_cpu and mask.is_signed())):
+        return
+    values = mask.detach().cpu()
+    # With nothing padded, an additive mask is all zeros.
+    is_blank = needs_token and values.is_floating_point() and not values.any()
+    if is_blank or not (values >= 0).all():
+        found = "is all zeros" if is_blank else f"holds {values.min().item()}"
+        raise ArgumentError(
+            f"{name} {found}, like an additive mask, but must have 1 for a token and 0 for padding. "
+            "Pass bools with True for a token, which for an additive mask is mask == 0."
+        )
 
 
 def require_eod(eod_token: int | None, needed: bool) -> None:
