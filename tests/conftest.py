@@ -25,13 +25,19 @@ _modules_frozen = 0
 # Inductor's trial builds of vector code and its precompiled header take longer than the one kernel that tests compile.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
+# NVIDIA's cards would round float32 convolutions to TF32, and in NVIDIA's images matrix products too.
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
 
 
 def pytest_configure(config):
-    if RUN_FOLDER_VARIABLE not in os.environ:
+    if RUN_FOLDER_VARIABLE not in os.environ:  # The outermost pytest.
+        os.environ["ACCEL_BACKEND"] = "cpu"  # Only the marker puts a test on a card, whatever the machine has.
         folder = tempfile.TemporaryDirectory(prefix="accel-tests-")
         os.environ[RUN_FOLDER_VARIABLE] = folder.name
         config.add_cleanup(folder.cleanup)
+    elif not hasattr(config, "workerinput") and os.environ.get("ACCEL_BACKEND") != "cuda":  # The marker's child.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch and transformers would pick a GPU without asking accel.
 
 
 @pytest.hookimpl(tryfirst=True)

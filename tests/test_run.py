@@ -164,6 +164,13 @@ def test_a_command_passes_the_redirection_to_the_python_that_it_starts(tmp_path)
     assert result.stdout == "True\n" and "cuda -> cpu: <string>:1" in result.stderr
 
 
+def test_a_scripts_own_accel_module_is_not_hidden_in_silence(tmp_path):
+    (tmp_path / "project").mkdir()
+    write(tmp_path, "", "project/accel.py")
+    result = run([*ACCEL_RUN, write(tmp_path, "", "project/script.py")], cwd=tmp_path)
+    assert f"will give accel itself, not {tmp_path / 'project' / 'accel.py'}" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "variables", "message"),
     [

@@ -15,12 +15,14 @@ import textwrap
 from typing import Any
 
 import accel
-from accel.errors import AccelError
+from accel.errors import AccelError, ArgumentError
 from accel.launch import read_placement
+from accel_hooks.flags import read_flag
 
 MARKER = "\naccel-doctor:"
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 _DISTRIBUTIONS = ("torch", "numpy", "torch-npu", "habana-torch-plugin", "deepspeed", "transformers", "accelerate")
+_FLAGS = ("ACCEL_RUN", "ACCEL_CHECK_COLLECTIVES", "ACCEL_SIMULATE_STRICT")
 _PREFIXES = ("ACCEL_", "DS_ACCELERATOR", "PT_HPU_LAZY_MODE", "ASCEND_HOME_PATH", "HLS_MODULE_ID", _AUTOLOAD)
 
 
@@ -53,9 +55,16 @@ def diagnose(timeout: float) -> dict[str, Any]:
         report["launcher"] = read_placement()._asdict()
     except AccelError as error:
         report["problems"].append({"problem": "The launcher's variables are unusable.", "remedy": str(error)})
-    found, failure = _examine(timeout, {})
+    switched_off = {}
+    for name in _FLAGS:
+        try:
+            read_flag(name, ArgumentError)
+        except ArgumentError as error:
+            switched_off[name] = "0"
+            report["problems"].append({"problem": str(error), "remedy": "Set it to 1, or unset it."})
+    found, failure = _examine(timeout, switched_off)
     if failure and "backends" not in found:
-        found, second_failure = _examine(timeout, {_AUTOLOAD: "0"})
+        found, second_failure = _examine(timeout, {**switched_off, _AUTOLOAD: "0"})
         if second_failure and "backends" not in found:
             remedy = "Reinstall torch: the vendor's build on an accelerator host, otherwise `pip install torch`."
         else:

@@ -7,16 +7,22 @@ import difflib
 import os
 import shutil
 import signal
+import site
 import subprocess
 import sys
+from importlib.machinery import PathFinder
 from typing import NoReturn
 
+import accel
+import accel_hooks
 from accel.errors import ArgumentError, DeviceError, require_int
 from accel.launch import read_placement
 from accel.port.run.callers import LIBRARIES
 from accel.port.run.startup import SWITCH
 
 _HOOK = "accel_run.pth"
+_BOOTSTRAP = os.path.join(os.path.dirname(accel_hooks.__file__), "bootstrap")
+_PROBE = "import sys, accel_hooks.startup; sys.exit(not accel_hooks.startup.is_watching())"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,10 +39,11 @@ def run(options: argparse.Namespace) -> NoReturn:
     words = options.words[1:] if options.words[:1] == ["--"] else options.words
     if not words:
         raise ArgumentError("Name what to run: accel run train.py, or accel run -m package.module.")
-    if not any(os.path.isfile(os.path.join(folder, _HOOK)) for folder in sys.path) or sys.flags.no_site:
-        raise DeviceError(f"Python finds no {_HOOK}, so nothing would be redirected. Install accel with pip.")
     command = _command(words, options.module, options.nproc)
     os.environ.update(_variables(options))
+    _ensure_hook()
+    if not options.module:
+        _mention_own_accel(words[0])
     for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and a shell script would inherit that.
         signal.signal(getattr(signal, name), signal.SIG_DFL)
     try:
@@ -46,8 +53,31 @@ def run(options: argparse.Namespace) -> NoReturn:
         raise ArgumentError(f"Cannot start {words[0]}: {error.strerror}. Try accel run bash {words[0]}.") from error
 
 
+def _python() -> list[str]:
+    return [sys.executable, *subprocess._args_from_interpreter_flags()]  # type: ignore[attr-defined]
+
+
+def _ensure_hook() -> None:
+    """Python reads .pth files in site-packages, but not in a folder that is merely on its path."""
+    folders = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
+    if not sys.flags.no_site and any(os.path.isfile(os.path.join(folder, _HOOK)) for folder in folders):
+        return
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOTSTRAP, os.environ.get("PYTHONPATH")]))
+    if subprocess.run([*_python(), "-c", _PROBE], stdin=subprocess.DEVNULL, capture_output=True).returncode:
+        raise DeviceError(
+            f"Python reads neither {_HOOK} nor its stand-in on PYTHONPATH, so nothing would be redirected. "
+            "Start Python without -S, -E and -I, or install accel into site-packages with pip."
+        )
+
+
+def _mention_own_accel(script: str) -> None:
+    found = PathFinder.find_spec("accel", [os.path.dirname(os.path.abspath(script))])
+    if found and found.origin and not os.path.samefile(found.origin, accel.__file__):
+        print(f"accel run: `import accel` will give accel itself, not {found.origin}. Rename that.", file=sys.stderr)
+
+
 def _command(words: list[str], is_module: bool, ranks: int | None) -> list[str]:
-    python = [sys.executable, *subprocess._args_from_interpreter_flags()]  # type: ignore[attr-defined]
+    python = _python()
     if getattr(sys.stdout, "write_through", False):
         python.append("-u")
     program = None if is_module else _program(words[0])

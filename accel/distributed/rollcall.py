@@ -14,6 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from accel.errors import ArgumentError, DistributedError
+from accel_hooks.flags import read_flag
 
 _calls_made: weakref.WeakKeyDictionary[Any, collections.Counter[str]] = weakref.WeakKeyDictionary()
 _going_first = False
@@ -31,11 +32,8 @@ def going_first() -> Iterator[None]:
 
 
 def _patience() -> float | None:
-    switch = os.environ.get("ACCEL_CHECK_COLLECTIVES", "").strip().lower()
-    if switch in ("", "0", "false"):
+    if not read_flag("ACCEL_CHECK_COLLECTIVES", ArgumentError):
         return None
-    if switch not in ("1", "true"):
-        raise ArgumentError(f"ACCEL_CHECK_COLLECTIVES={switch!r} must be 1 or 0.")
     seconds = os.environ.get("ACCEL_CHECK_COLLECTIVES_TIMEOUT") or "60"
     if not seconds.replace(".", "", 1).isdigit():
         raise ArgumentError(f"ACCEL_CHECK_COLLECTIVES_TIMEOUT={seconds!r} must be a number of seconds.")

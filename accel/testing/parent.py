@@ -22,7 +22,7 @@ def _target(item: pytest.Item) -> Target | None:
 
 def _is_fresh(item: pytest.Item) -> bool:
     marker = item.get_closest_marker("accel")
-    return bool(marker and marker.kwargs.get("fresh"))
+    return bool(marker and _target(item) and marker.kwargs.get("fresh"))
 
 
 class Parent:
@@ -31,7 +31,7 @@ class Parent:
         self._pool: Pool | None = None
         self._files: dict[Target, dict[str, None]] = {}
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(hookwrapper=True)  # wrapper=True needs pluggy 1.1.
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
         for item in items:
             if target := _target(item):
@@ -40,8 +40,6 @@ class Parent:
                     item.add_marker(pytest.mark.xdist_group(f"{target.backend}-{target.ranks}"))
         yield
         for item in items:
-            if item.get_closest_marker("accel") and _target(item) is None:
-                raise pytest.UsageError(f"{item.nodeid}: put the accel marker on a pytest function, class or module.")
             if (target := _target(item)) and not _is_fresh(item):
                 self._files.setdefault(target, {})[str(item.path)] = None
         # Tests of one target run back to back, so that one pool at a time serves them all. A fresh one ends the pool.

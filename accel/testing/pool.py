@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from accel.testing.target import Target
+from accel_hooks.pytest_plugin import CHANNEL_VARIABLE
 
-CHANNEL_VARIABLE = "ACCEL_PYTEST_CHANNEL"
 _STARTUP_SECONDS = 300
 _GRACE_SECONDS = 5  # After one rank fails, the others are usually waiting for it.
 

@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 
-from accel_sim.config import why_not_on_this_torch
+from accel_sim.config import why_cannot_simulate
 
 # An outer job's or backend's settings must not leak into the children.
 _OUTER = (
@@ -28,6 +28,8 @@ _OUTER = (
     "SLURM_",
     "OMPI_COMM_",
     "PMI_",
+    "PMIX_",
+    "PALS_",
     "PYTEST_XDIST_",
     "PYTEST_ADDOPTS",
 )
@@ -60,7 +62,7 @@ class Target:
         if self.backend == "cpu":
             return None
         if self._simulated:
-            return why_not_on_this_torch(self._chip)
+            return why_cannot_simulate(self._chip)
         if (count := _count_cards(self._backend_name)) >= self.ranks:
             return None
         return f"needs {self.ranks} {self.backend} device(s), and this machine has {count}"

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from typing import NamedTuple
+
+from accel_hooks.flags import read_flag
 
 
 class Refusal(SystemExit):
@@ -41,6 +44,7 @@ CHIPS = {
 }
 CHIPS.update(hpu=CHIPS["gaudi2"], npu=CHIPS["ascend910b"])
 PACKAGES = {"gaudi": "habana_frameworks.torch", "ascend": "torch_npu"}
+VENDORS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "vendors")
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 _MAX_DEVICES = 64
 
@@ -68,6 +72,24 @@ def why_not_on_this_torch(name: str) -> str | None:
     return f"simulating Gaudi needs torch 2.9 or later, since torch {version} keeps the name 'hpu' for the real device"
 
 
+def real_stack() -> str | None:
+    """Describe the real vendor's package that is installed, if there is one."""
+    from importlib.machinery import PathFinder
+
+    elsewhere = [folder for folder in sys.path if not os.path.abspath(folder).startswith(VENDORS)]
+    for package in PACKAGES.values():
+        if found := PathFinder.find_spec(package.partition(".")[0], elsewhere):
+            return f"the real {found.name} is installed ({found.origin or found.submodule_search_locations})"
+    return None
+
+
+def why_cannot_simulate(name: str) -> str | None:
+    """Why this environment cannot simulate the chip called ``name``, if it cannot."""
+    if name in CHIPS and (stack := real_stack()):
+        return f"{stack}, so nothing can be simulated. --accel-hardware runs marked tests on the cards."
+    return why_not_on_this_torch(name)
+
+
 def cards() -> int:
     text = _variable("ACCEL_SIMULATE_DEVICES") or "8"
     if not (text.isascii() and text.isdigit()) or int(text) > _MAX_DEVICES:
@@ -84,7 +106,4 @@ def memory_bytes(chip: Chip) -> int:
 
 
 def is_strict() -> bool:
-    text = _variable("ACCEL_SIMULATE_STRICT").lower()
-    if text not in ("", "0", "false", "1", "true"):
-        raise Refusal(f"ACCEL_SIMULATE_STRICT={text!r} must be 1 or 0.")
-    return text in ("1", "true")
+    return read_flag("ACCEL_SIMULATE_STRICT", Refusal)

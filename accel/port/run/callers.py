@@ -12,7 +12,7 @@ OWN_FOLDER = os.path.join(os.path.dirname(__file__), "")
 # These must see the true device even when they are installed from a checkout, outside site-packages.
 LIBRARIES = (
     *("torch", "transformers", "accelerate", "deepspeed", "torch_npu", "habana_frameworks"),
-    *("accel", "accel_backends", "accel_sim"),
+    *("accel", "accel_backends", "accel_hooks", "accel_sim"),
 )
 _INSTALLED = tuple(
     os.path.join(folder, "")

@@ -9,6 +9,9 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from accel.errors import ArgumentError
+from accel_hooks.flags import read_flag
+
 SWITCH = "ACCEL_RUN"
 # A vendor's package imports torch and then patches it, so whichever import began first must end first.
 _WATCHED = ("torch", "torch_npu", "habana_frameworks.torch")
@@ -30,6 +33,7 @@ class _Watcher:
         execute = spec.loader.exec_module
 
         def execute_and_redirect(module: ModuleType) -> None:
+            read_flag(SWITCH, ArgumentError)  # Not sooner: Python carries on after an error in a .pth file.
             self._unfinished += 1
             has_torch = False
             try:
@@ -48,8 +52,7 @@ class _Watcher:
 
 
 def watch_imports() -> None:
-    switched_on = os.environ.get(SWITCH, "").strip().lower() not in ("", "0", "false")
-    if switched_on and not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
+    if not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Watcher())
 
 
