@@ -27,7 +27,7 @@ class _Variables(NamedTuple):
 
 
 ALONE = Placement(None, 0, 1, 0, 1)
-SCHEDULERS = ("Open MPI", "PMI", "Slurm")
+SCHEDULERS = ("Open MPI", "PMI", "PALS", "PMIx", "Slurm")
 
 # Innermost first: torchrun may run under mpirun, and mpirun inside a Slurm step.
 _LAUNCHERS = {
@@ -39,48 +39,78 @@ _LAUNCHERS = {
         ("OMPI_COMM_WORLD_LOCAL_SIZE",),
     ),
     "PMI": _Variables(
-        ("PMI_RANK", "MV2_COMM_WORLD_RANK"),
+        ("PMI_RANK", "MV2_COMM_WORLD_RANK", "PMI_ID"),  # MPICH's -pmi-port gives PMI_ID, and no size.
         ("PMI_SIZE", "MV2_COMM_WORLD_SIZE"),
         ("MPI_LOCALRANKID", "PMI_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK"),
         ("MPI_LOCALNRANKS", "PMI_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"),
     ),
+    "PALS": _Variables(("PALS_RANKID",), (), ("PALS_LOCAL_RANKID",), ("PALS_LOCAL_SIZE",)),
+    "PMIx": _Variables(("PMIX_RANK",), (), (), ()),
     "Slurm": _Variables(("SLURM_PROCID",), ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), ("SLURM_LOCALID",), ()),
 }
 _MARKERS = {"TORCHELASTIC_RUN_ID": "torchrun", "CROSS_RANK": "DeepSpeed"}
 
 
 def read_placement() -> Placement:
-    """Read the environment afresh, since programs set these variables after importing accel."""
-    names = [name for name in _LAUNCHERS if _started_by(name)]
-    if not names:
+    """Read the environment afresh, since programs set these variables after importing accel.
+
+    The launcher is "Slurm" only if the ranks are the tasks of a step.
+    """
+    layers = [_read(name) for name in _LAUNCHERS if _started_by(name)]
+    if not layers:
         partial = _read("environment")
         if not partial.local_rank and partial.world_size in (None, 1):
             return ALONE
         return partial
-    place = _read(names[0])
+    place = layers[0]
     marker = next((name for variable, name in _MARKERS.items() if variable in os.environ), None)
     if marker and place.launcher == "environment":
         return _complete(place._replace(launcher=marker))
-    for outer in map(_read, names[1:]):
-        if outer.rank == place.rank and place.world_size in (None, outer.world_size):
-            # The same processes, described twice. RANK and its kind were then copied from the scheduler's variables.
-            first, second = (outer, place) if place.launcher == "environment" else (place, outer)
-            place = first._replace(**{key: value for key, value in second._asdict().items() if _lacks(first, key)})
+    for outer in layers[1:]:
+        place = _merge(place, outer)
+    if None in place:  # The user may supply what the launcher leaves out, as WORLD_SIZE and its kind.
+        place = _fill(place, _read("environment"))
     return _complete(place)
 
 
-def _lacks(place: Placement, field: str) -> bool:
-    return getattr(place, field) is None
+def _merge(inner: Placement, outer: Placement) -> Placement:
+    """Combine two layers if they describe the same processes. Otherwise the outer one started only the launcher."""
+    if inner.rank != outer.rank:
+        return inner
+    sizes_agree = inner.world_size in (None, outer.world_size)
+    if inner.launcher == "environment":  # If they agree, RANK and its kind were copied from the scheduler's variables.
+        return _fill(outer, inner) if sizes_agree else inner
+    if not sizes_agree and outer.world_size is not None:
+        return inner
+    if outer.launcher == "Slurm":
+        # A launcher that numbers each node's ranks started them itself. The step's tasks are its daemons, whose
+        # numbers may equal those of some ranks by chance.
+        return _fill(outer, inner) if inner.local_rank is None else inner
+    return _fill(inner, outer)
+
+
+def _fill(place: Placement, source: Placement) -> Placement:
+    return Placement._make(theirs if ours is None else ours for ours, theirs in zip(place, source, strict=True))
 
 
 def _started_by(launcher: str) -> bool:
     if launcher == "Slurm":
         return slurm.started_by_srun()
-    return _number(_LAUNCHERS[launcher].rank, 0)[1] is not None
+    return _number(_LAUNCHERS[launcher].rank, 0)[1] is not None and not _written_by_srun(launcher)
+
+
+def _written_by_srun(launcher: str) -> bool:
+    """``srun --mpi=...`` only repeats Slurm's numbers, even in an interactive shell, which is no rank."""
+    if launcher == "PMIx":
+        return os.environ.get("PMIX_NAMESPACE", "").startswith("slurm.pmix.")
+    if launcher == "PMI" and "PMI_JOBID" in os.environ and slurm.job_id() is not None:
+        return _read(launcher).local_rank is None
+    return False
 
 
 def _complete(place: Placement) -> Placement:
-    if place.rank == 0 and place.world_size in (None, 1):
+    size_is_one = place.world_size == 1 or (place.world_size is None and place.local_world_size in (None, 1))
+    if place.rank == 0 and size_is_one:
         return place._replace(world_size=1, local_rank=place.local_rank or 0, local_world_size=1)
     return place
 

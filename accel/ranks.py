@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from accel.errors import ArgumentError, DistributedError, require_int
-from accel.launch import Placement, read_placement
+from accel.launch import SCHEDULERS, Placement, read_placement
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -21,29 +21,53 @@ def active_dist() -> Any:
     return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
 
 
-def placement() -> Placement:
+def known_placement() -> Placement:
+    """What the launcher, the process group and ``init_distributed()`` have established, with nothing assumed."""
     place = read_placement()
-    host = None if place.launcher is None else os.environ.get("MASTER_ADDR")
     if dist := active_dist():
         rank, size = dist.get_rank(), dist.get_world_size()
-        if place.launcher is None:
-            place, host = Placement("process group", rank, size, None, None), _store_host(dist)
+        if place.launcher is None or _describes_parent(place, size):
+            place = Placement("process group", rank, size, None, None)
         place = place._replace(rank=rank, world_size=size)
     if place.rank is None or place.world_size is None:
         return place
     if known := discovered.get((place.rank, place.world_size)):
         return place._replace(local_rank=known[0], local_world_size=known[1])
-    one_node = place.world_size == 1 or (host in LOOPBACK and place.launcher in ("environment", "process group"))
-    if one_node and place.local_rank in (None, place.rank):
-        return place._replace(local_rank=place.rank, local_world_size=place.local_world_size or place.world_size)
-    return place
+    return _on_one_node(place) if place.world_size == 1 else place
 
 
-def _store_host(dist: Any) -> str:
+def placement() -> Placement:
+    """The known placement. Where that is incomplete, ranks that meet on loopback are assumed to share a node."""
+    place = known_placement()
+    if place.world_size is None or None not in place:
+        return place
+    if place.launcher == "process group":
+        meets_locally = _store_is_local(active_dist())
+    else:
+        meets_locally = place.launcher == "environment" and os.environ.get("MASTER_ADDR") in LOOPBACK
+    return _on_one_node(place) if meets_locally and place.rank is not None else place
+
+
+def _describes_parent(place: Placement, group_size: int) -> bool:
+    """Whether a scheduler started one process on each node, which then spawned the ranks."""
+    return (
+        place.launcher in SCHEDULERS and place.local_world_size == 1 and group_size > (place.world_size or group_size)
+    )
+
+
+def _on_one_node(place: Placement) -> Placement:
+    if place.local_rank not in (None, place.rank):
+        return place
+    return place._replace(local_rank=place.rank, local_world_size=place.local_world_size or place.world_size)
+
+
+def _store_is_local(dist: Any) -> bool:
     store = dist.distributed_c10d._get_default_store()
-    while hasattr(store, "underlying_store"):
+    while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return getattr(store, "host", "localhost")
+    if isinstance(store, dist.TCPStore):
+        return store.host in LOOPBACK
+    return isinstance(store, (dist.FileStore, dist.HashStore))
 
 
 def _known(field: str, remedy: str = "") -> int:

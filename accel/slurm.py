@@ -1,7 +1,8 @@
-"""Slurm's ways of writing down a job step."""
+"""Slurm's ways of writing down a job and its steps."""
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 
@@ -10,15 +11,25 @@ from accel.errors import ArgumentError
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch script, the interactive shell of salloc, and their kind.
 
 
+def job_id() -> int | None:
+    job = os.environ.get("SLURM_JOB_ID", "")
+    return int(job) if job.isdigit() else None
+
+
+def step_id() -> int | None:
+    """The number of the ``srun`` step that this process runs in, as a task or as the descendant of one."""
+    step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID") or ""
+    return int(step) if step.isdigit() and int(step) < _FIRST_SPECIAL_STEP else None
+
+
 def started_by_srun() -> bool:
     """Whether this process is a task of a step. A batch script has SLURM_PROCID and SLURM_NTASKS as well."""
     task = os.environ.get("SLURM_PROCID")
     if task != "0":
         return bool(task)
-    step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID")
-    if step is None:
+    if "SLURM_STEP_ID" not in os.environ and "SLURM_STEPID" not in os.environ:
         return "SLURM_STEP_NUM_TASKS" in os.environ
-    return step.isdigit() and int(step) < _FIRST_SPECIAL_STEP and not _task_is_interactive_shell()
+    return step_id() is not None and not _task_is_interactive_shell()
 
 
 def _task_is_interactive_shell() -> bool:
@@ -34,6 +45,10 @@ def _task_is_interactive_shell() -> bool:
 
 
 def tasks_on_this_node() -> int | None:
+    # This list comes first, because in a heterogeneous step SLURM_NODEID does not index the counts below.
+    tasks_here = os.environ.get("SLURM_GTIDS", "").split(",")
+    if os.environ.get("SLURM_PROCID") in tasks_here:
+        return len(tasks_here)
     variable = "SLURM_STEP_TASKS_PER_NODE" if "SLURM_STEP_TASKS_PER_NODE" in os.environ else "SLURM_TASKS_PER_NODE"
     layout = os.environ.get(variable)
     if not layout:
@@ -50,13 +65,38 @@ def tasks_on_this_node() -> int | None:
     return counts[0] if len(set(counts)) == 1 else None
 
 
-def first_node() -> str | None:
-    """The first host of a list such as ``rack[2-3]n[07-09,12],login``."""
-    nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0] if nodes else None
+def this_node() -> str | None:
+    """Slurm's name for this node, which need not be its host name."""
+    return os.environ.get("SLURMD_NODENAME")
 
 
-def port() -> int | None:
-    """A port that every task of the step agrees on, and that other steps on the same node are unlikely to use."""
-    job, step = os.environ.get("SLURM_JOB_ID", ""), os.environ.get("SLURM_STEP_ID", "")
-    return 15000 + (int(job) * 31 + (int(step) if step.isdigit() else 0)) % 15000 if job.isdigit() else None
+def job_nodes() -> list[str]:
+    return _nodes("SLURM_JOB_NODELIST")
+
+
+def step_nodes() -> list[str]:
+    """Sorted by name, so the first node need not be that of task 0."""
+    return _nodes("SLURM_STEP_NODELIST")
+
+
+def _nodes(variable: str) -> list[str]:
+    """Expand a list such as ``rack[2-3]n[07-09,12],login``."""
+    nodes: list[str] = []
+    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", os.environ.get(variable, "")):
+        parts = re.split(r"\[([^\]]*)\]", pattern)  # Plain text and the contents of brackets, in turn.
+        choices = [_numbers(part, variable) if position % 2 else [part] for position, part in enumerate(parts)]
+        nodes += map("".join, itertools.product(*choices))
+    return nodes
+
+
+def _numbers(ranges: str, variable: str) -> list[str]:
+    numbers: list[str] = []
+    for entry in ranges.split(","):
+        match = re.fullmatch(r"(\d+)(?:-(\d+))?", entry)
+        if not match:
+            raise ArgumentError(
+                f"{variable}={os.environ[variable]!r} is malformed: expected nodes such as 'n[01-04,07]'. Unset it."
+            )
+        first, last = match[1], match[2] or match[1]
+        numbers += [str(number).zfill(len(first)) for number in range(int(first), int(last) + 1)]
+    return numbers

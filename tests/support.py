@@ -1,6 +1,8 @@
 """Starting real processes for tests of what happens before, or without, the pytest marker's process group."""
 
+import collections
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -9,14 +11,18 @@ import sys
 import textwrap
 from pathlib import Path
 
-from accel_sim.config import why_not_on_this_torch
+from accel_sim.config import real_stack, why_cannot_simulate
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 RUN_FOLDER_VARIABLE = "TESTS_RUN_FOLDER"  # Names a folder that all the processes of one pytest run share.
 BACKENDS = ("cpu", "cuda", "hpu", "npu")
 SIMULATED = ("hpu", "hpu-lazy", "npu")
-LAUNCHER_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "SLURM_", "OMPI_", "PMI_", "MPI_", "TORCHELASTIC_")
+LAUNCHER_VARIABLES = (
+    *("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_"),
+    *("SLURM", "OMPI_", "PMI_", "PMIX_", "PALS_", "MPI_", "MV2_"),
+)
+_port_holders = collections.deque()
 
 
 def skip_unless_gpt2_takes_packed_rows():
@@ -28,20 +34,32 @@ def skip_unless_gpt2_takes_packed_rows():
 
 
 def skip_unless_torch_can_simulate(chip):
-    if reason := why_not_on_this_torch(chip):
+    if reason := why_cannot_simulate(chip):
         import pytest
 
         pytest.skip(reason)
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """A port that stays free during the seconds that a child takes to import torch and listen on it.
+
+    The kernel gives nobody else a port that is still bound. With SO_REUSEADDR, a server that asks for it can have it.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    _port_holders.append(holder)
+    if len(_port_holders) > 64:  # Its test is long over.
+        _port_holders.popleft().close()
+    return holder.getsockname()[1]
 
 
 def start(command, cwd=None, **variables):
     skip_unless_torch_can_simulate(variables.get("ACCEL_SIMULATE"))
+    if stack := real_stack():  # Unlike a GPU, it cannot be hidden from the child.
+        import pytest
+
+        pytest.skip(f"{stack}, and this test starts a process that must find no card")
     outer = ("ACCEL_BACKEND", "ACCEL_SIMULATE", "DS_ACCELERATOR", *LAUNCHER_VARIABLES)
     environment = {name: value for name, value in os.environ.items() if not name.startswith(outer)}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
@@ -72,15 +90,28 @@ def python(code, check=True, **variables):
     return run([sys.executable, "-c", textwrap.dedent(code)], check, **variables)
 
 
+def parse_variables(line):
+    return dict(item.split("=", 1) for item in line.split())
+
+
 def python_ranks(code, environments, check=True):
     """One process per line of variables, such as "RANK=1 WORLD_SIZE=2"."""
     command, port = [sys.executable, "-c", textwrap.dedent(code)], free_port()
-    settings = [dict(item.split("=", 1) for item in line.split()) for line in environments]
-    processes = [start(command, **{"MASTER_PORT": port, **variables}) for variables in settings]
+    processes = [start(command, **{"MASTER_PORT": port, **parse_variables(line)}) for line in environments]
     with contextlib.ExitStack() as stack:
         for process in processes:
             stack.callback(process.kill)
         return [finish(process, check, timeout=120) for process in processes]
+
+
+def forked_jobs(code, jobs, **variables):
+    """Run each job's ranks, one per line of variables, as forks of a process that has imported torch once.
+
+    Returns, under each job's name, what each rank printed, followed by any exception. HOST names a rank's machine.
+    """
+    settings = {name: [parse_variables(line) for line in lines] for name, lines in jobs.items()}
+    command = [sys.executable, ROOT / "tests" / "fork_ranks.py", textwrap.dedent(code), json.dumps(settings)]
+    return json.loads(run(command, **variables).stdout)
 
 
 def torchrun(ranks):

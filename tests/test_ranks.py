@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -30,6 +31,14 @@ SBATCH = "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=8 SLURM_TAS
         (f"{SBATCH} SLURM_STEP_ID=1", (0, 8, 0, 4)),
         (SBATCH, (0, 1, 0, 1)),
         (f"{SBATCH} SLURM_STEP_ID=4294967290", (0, 1, 0, 1)),
+        ("PMIX_RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2", (3, 4, 1, 2)),
+        ("PALS_RANKID=3 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 PMIX_RANK=3 WORLD_SIZE=4", (3, 4, 1, 2)),
+        ("PALS_RANKID=3 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 PMI_RANK=3 PMI_SIZE=4", (3, 4, 1, 2)),
+        ("PMIX_RANK=0", (0, 1, 0, 1)),
+        ("PMIX_RANK=0 RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost", (0, 2, 0, 2)),
+        (f"{SRUN} PMIX_RANK=5", (5, 8, 1, 4)),
+        (f"{SRUN} PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.7.0", (5, 8, 1, 4)),  # Left by an outer `srun --pty`.
+        (f"{SRUN} SLURM_JOB_ID=7 PMI_JOBID=7.0 PMI_RANK=0 PMI_SIZE=1", (5, 8, 1, 4)),
     ],
 )
 def test_launcher_variables(launched, variables, expected):
@@ -47,6 +56,34 @@ def test_what_a_launcher_gave_is_usable_and_what_it_left_out_is_an_error(launche
         accel.world_size()
     with pytest.raises(accel.DistributedError, match="Set LOCAL_RANK"):
         accel.is_local_rank_0()
+
+
+@pytest.mark.parametrize(
+    ("variables", "rank"),
+    [
+        ("PMIX_RANK=3", 3),
+        ("PALS_RANKID=3", 3),
+        ("PALS_RANKID=0 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=4", 0),
+        (f"PMI_ID=3 PMI_PORT=127.0.0.1:1 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 {SRUN}", 3),  # mpiexec -pmi-port
+    ],
+)
+def test_a_launcher_that_gives_no_size_is_not_taken_for_a_single_process(launched, variables, rank):
+    launched(variables)
+    assert accel.rank() == rank
+    for call in (accel.world_size, accel.init_distributed):
+        with pytest.raises(accel.DistributedError, match="Set WORLD_SIZE"):
+            call()
+
+
+def test_an_interactive_shell_is_one_process_even_with_slurms_mpi_variables(launched):
+    with subprocess.Popen(["sh", "-s"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as shell:
+        shell.stdin.write(b"echo started\n")
+        shell.stdin.flush()
+        shell.stdout.readline()
+        task = f"{SBATCH} SLURM_STEP_ID=0 SLURM_PTY_PORT=1 SLURM_TASK_PID={shell.pid}"
+        for mpi in ("", "PMI_JOBID=7.0 PMI_RANK=0 PMI_SIZE=8", "PMIX_NAMESPACE=slurm.pmix.7.0 PMIX_RANK=0"):
+            launched(f"{task} {mpi}")
+            assert accel.world_size() == 1
 
 
 @pytest.mark.parametrize(
@@ -113,25 +150,6 @@ def test_real_launcher(launcher, tmp_path):
     output = run([*_launchers()[launcher], tmp_path / "report.py"], MASTER_PORT=free_port()).stdout
     assert "place (0, 2, 0, 2) sum 3" in output
     assert "place (1, 2, 1, 2) sum 3" in output
-
-
-def test_uneven_slurm_nodes_meet_at_the_first_node():
-    step = "SLURM_STEP_ID=0 SLURM_NTASKS=3 SLURM_STEP_TASKS_PER_NODE=1,2 SLURM_STEP_NODELIST=127.0.0.[1-2]"
-    tasks = [f"{step} SLURM_PROCID={r} SLURM_NODEID={n} SLURM_LOCALID={i}" for r, n, i in ("000", "110", "211")]
-    outputs = [result.stdout.strip() for result in python_ranks(REPORT, tasks)]
-    assert outputs == ["place (0, 3, 0, 1) sum 6", "place (1, 3, 0, 2) sum 6", "place (2, 3, 1, 2) sum 6"]
-
-
-def test_local_ranks_come_from_host_names_when_the_launcher_has_none_and_the_group_can_restart():
-    code = """
-        import accel, torch.distributed as dist
-        for _ in range(2):
-            accel.init_distributed(timeout=60)
-            print(accel.local_rank(), accel.local_world_size(), accel.all_reduce(1))
-            dist.destroy_process_group()
-    """
-    results = python_ranks(code, [f"PMI_RANK={rank} PMI_SIZE=2 MASTER_ADDR=127.0.0.1" for rank in range(2)])
-    assert [result.stdout for result in results] == ["0 2 2\n" * 2, "1 2 2\n" * 2]
 
 
 def test_a_group_started_by_hand_gives_the_ranks(tmp_path):

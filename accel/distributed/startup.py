@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import atexit
-import itertools
-import json
+import collections
 import os
 import socket
-import sys
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
 from accel import deepspeed_agreement, ranks, slurm
 from accel.device import bound_index, get_backend, get_device, has_card_of_its_own
-from accel.distributed.lifetime import free_gloo_after
-from accel.errors import ArgumentError, DeviceError, DistributedError, require_number
+from accel.distributed.address import StoreLocation, store_location
+from accel.distributed.lifetime import shut_down_at_exit
+from accel.distributed.rendezvous import Exchange, meet, meet_on_store
+from accel.errors import ArgumentError, DeviceError, require_number
 from accel.launch import SCHEDULERS, Placement
 
-_attempts = itertools.count()
+# Stores that rank 0 does not host, under the variables that were exported for them. A restart goes back there.
+_stores_elsewhere: dict[tuple[str | None, ...], StoreLocation] = {}
 
 
 def init_distributed(*, timeout: timedelta | float = 1800, force: bool = False) -> None:
@@ -32,12 +33,14 @@ def init_distributed(*, timeout: timedelta | float = 1800, force: bool = False) 
     if seconds == 0:
         raise ArgumentError("timeout must be above 0. Pass the seconds that a rank may wait for the others.")
     timeout = timedelta(seconds=seconds)
-    backend, place = get_backend(), ranks.placement()
+    backend, place = get_backend(), ranks.known_placement()
     deepspeed_agreement.check(backend.name)
     rank, size = ranks.rank(), ranks.world_size()
     if ranks.active_dist():
         if place.local_rank is None:
-            _find_neighbours(dist.PrefixStore("accel", dist.distributed_c10d._get_default_store()), place)
+            exchange = Exchange(rank, size, _introduction(with_card=False), _answer_ranks)
+            _, answer = meet_on_store(dist.distributed_c10d._get_default_store(), exchange)
+            _accept(answer, place)
         _export(bound_index())
         return
     if size == 1 and not force and place.launcher in (None, *SCHEDULERS):
@@ -45,104 +48,90 @@ def init_distributed(*, timeout: timedelta | float = 1800, force: bool = False) 
         return
     if place.local_rank is not None:
         get_device()  # Too many processes should fail at once, not after waiting for the other nodes.
-    store = dist.HashStore() if size == 1 else _rendezvous(place, rank, size, timeout)
-    _find_neighbours(store, place)
-    index = bound_index()
-    _check_cards_differ(store, rank, size)
-    _export(index)
+    store = dist.HashStore() if size == 1 else _meet_other_ranks(place, timeout)
+    _export(bound_index())
     backend.prepare_collectives(seconds)
     # Gaudi's replacement for this function requires the backend and rejects device_id.
     dist.init_process_group(backend.collectives, store=store, rank=rank, world_size=size, timeout=timeout)
     shut_down_at_exit()
 
 
-def shut_down_at_exit() -> None:
-    if get_backend().collectives == "gloo" or get_backend().simulated:
-        atexit.register(_shut_down)
+def _meet_other_ranks(place: Placement, timeout: timedelta) -> dist.Store:
+    location = store_location(place, get_backend().placeholder_port)
+    if location.hosted_by_node:
+        location = _stores_elsewhere.get(_meeting_variables(), location)
+    exchange = Exchange(ranks.rank(), ranks.world_size(), _introduction(with_card=True), _answer_ranks)
+    store, answer = meet(location, exchange, timeout)
+    _accept(answer, place)
+    if location.hosted_by_node:  # Whatever reads MASTER_ADDR next expects to find rank 0 there.
+        os.environ["MASTER_ADDR"] = answer["node_of_rank_0"]
+        _stores_elsewhere[_meeting_variables()] = location
+    return store
 
 
-def _shut_down() -> None:
-    """gloo's threads can abort a process that exits with its group alive. After a crash, waiting could hang."""
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
-        for group in dist.distributed_c10d._world.pg_map:
-            free_gloo_after(group)
-        dist.destroy_process_group()
+def _meeting_variables() -> tuple[str | None, ...]:
+    return os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
 
 
-def _master_address(place: Placement) -> str:
-    address = os.environ.get("MASTER_ADDR")
-    one_node = place.local_world_size == place.world_size
-    # Gaudi's bridge writes "localhost" on import when the variable is unset.
-    if address and (one_node or address != "localhost" or place.launcher not in SCHEDULERS):
-        return address
-    if one_node:
-        return "127.0.0.1"
-    if place.launcher in SCHEDULERS and (node := slurm.first_node()):
-        return node
-    raise DistributedError(
-        f"The job has {place.world_size} processes that may span nodes, but MASTER_ADDR is {address or 'unset'}. "
-        "Set it, in every process, to the address of rank 0's node (with Open MPI: mpirun -x MASTER_ADDR=...)."
-    )
-
-
-def _rendezvous(place: Placement, rank: int, size: int, timeout: timedelta) -> dist.Store:
-    address, given = _master_address(place), os.environ.get("MASTER_PORT")
-    if given == get_backend().placeholder_port and place.launcher == "Slurm":
-        given = None
-    port = given or str(slurm.port() or 29500)
-    if not port.isdigit() or int(port) > 65535:
-        raise ArgumentError(f"MASTER_PORT={port!r} must be a port number up to 65535. Correct or unset it.")
-    os.environ.update(MASTER_ADDR=address, MASTER_PORT=port)
-    try:
-        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
-    except RuntimeError as error:
-        raise DistributedError(
-            f"Rank {rank} of {size} ({place.launcher}) could not meet the others at {address}:{port}: {error}\n"
-            "Check that every process started and calls init_distributed(), and that MASTER_PORT is free."
-        ) from error
-    store.set_timeout(timeout)
-    # torchrun's store outlives both a restart and destroy_process_group(), with its old keys.
-    return dist.PrefixStore(f"accel/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_attempts)}", store)
-
-
-def _exchange(store: dist.Store, topic: str, value: list[str], rank: int, size: int) -> list[list[str]]:
-    store.set(f"{topic}/{rank}", json.dumps(value))
-    try:
-        values = [json.loads(item) for item in store.multi_get([f"{topic}/{other}" for other in range(size)])]
-        # Rank 0 may host the store, so it must not raise and exit while others still read.
-        if store.add(f"{topic}/read", 1) == size:
-            store.set(f"{topic}/done", "")
-        if rank == 0:
-            store.wait([f"{topic}/done"])
-    except RuntimeError as error:
-        raise DistributedError(
-            f"Rank {rank} did not hear from all {size} ranks ({error}). Every rank must call init_distributed()."
-        ) from error
-    return values
-
-
-def _find_neighbours(store: dist.Store, place: Placement) -> None:
-    rank, size, name = ranks.rank(), ranks.world_size(), get_backend().name
-    hosts, names = zip(*_exchange(store, "hosts", [socket.gethostname(), name], rank, size), strict=True)
-    if other := next((other for other in range(size) if names[other] != names[0]), None):
-        raise DeviceError(
-            f"Rank 0 ({hosts[0]}) runs on {names[0]} but rank {other} ({hosts[other]}) on {names[other]}. "
-            "Run `accel doctor` on both nodes, and set ACCEL_BACKEND so that no rank falls back."
-        )
-    local_rank = hosts[:rank].count(hosts[rank]) if place.local_rank is None else place.local_rank
-    ranks.discovered[rank, size] = local_rank, place.local_world_size or hosts.count(hosts[rank])
-
-
-def _check_cards_differ(store: dist.Store, rank: int, size: int) -> None:
+def _introduction(with_card: bool) -> dict[str, Any]:
+    """What this rank tells the one that checks the job."""
     backend = get_backend()
-    card = [socket.gethostname(), backend.card_identity(get_device())] if has_card_of_its_own(backend) else []
-    first_user: dict[tuple[str, ...], int] = {}
-    for other, theirs in enumerate(_exchange(store, "cards", card, rank, size)):
-        if theirs and first_user.setdefault(tuple(theirs), other) != other:
-            raise DeviceError(
-                f"Ranks {first_user[tuple(theirs)]} and {other} both see only {backend.name} device {theirs[1]} of "
-                f"{theirs[0]}. Start fewer processes per node, or list more in {backend.visible_devices_variable}."
+    card = backend.card_identity(get_device()) if with_card and has_card_of_its_own(backend) else None
+    return {"host": socket.gethostname(), "node": slurm.this_node(), "backend": backend.name, "card": card}
+
+
+def _answer_ranks(introductions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each rank's place on its host, or why the job cannot run. One rank works this out for all."""
+    if problem := _mixed_backends(introductions) or _shared_card(introductions):
+        return [{"problem": problem}] * len(introductions)
+    host_sizes = collections.Counter(theirs["host"] for theirs in introductions)
+    numbered: collections.Counter[str] = collections.Counter()
+    answers = []
+    for theirs in introductions:
+        host = theirs["host"]
+        answers.append(
+            {
+                "local_rank": numbered[host],
+                "local_world_size": host_sizes[host],
+                "node_of_rank_0": introductions[0]["node"],
+            }
+        )
+        numbered[host] += 1
+    return answers
+
+
+def _mixed_backends(introductions: list[dict[str, Any]]) -> str | None:
+    first = introductions[0]
+    for rank, theirs in enumerate(introductions):
+        if theirs["backend"] != first["backend"]:
+            return (
+                f"Rank 0 ({first['host']}) runs on {first['backend']} but rank {rank} ({theirs['host']}) on "
+                f"{theirs['backend']}. Run `accel doctor` on both nodes, and set ACCEL_BACKEND so that no rank falls "
+                "back."
             )
+    return None
+
+
+def _shared_card(introductions: list[dict[str, Any]]) -> str | None:
+    backend = get_backend()
+    first_user: dict[tuple[str, str], int] = {}
+    for rank, theirs in enumerate(introductions):
+        host, card = theirs["host"], theirs["card"]
+        if card is not None and first_user.setdefault((host, card), rank) != rank:
+            return (
+                f"Ranks {first_user[host, card]} and {rank} both see only {backend.name} device {card} of {host}. "
+                f"Start fewer processes per node, or list more in {backend.visible_devices_variable}."
+            )
+    return None
+
+
+def _accept(answer: dict[str, Any], place: Placement) -> None:
+    """Fill in what the launcher left out."""
+    if "problem" in answer:
+        raise DeviceError(answer["problem"])
+    local_rank = answer["local_rank"] if place.local_rank is None else place.local_rank
+    local_world_size = place.local_world_size or answer["local_world_size"]
+    ranks.discovered[ranks.rank(), ranks.world_size()] = local_rank, local_world_size
 
 
 def _export(index: int) -> None:

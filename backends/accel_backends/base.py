@@ -41,6 +41,8 @@ class Backend:
     setup_hint: str = "Install the vendor's driver and its package for this version of torch."
     placeholder_port: str | None = None  # What the vendor's import writes to an unset MASTER_PORT.
     one_process_per_device: bool = True
+    compiles_scalars: bool = False  # Whether each new value of a Python number in an op costs a new graph.
+    destroy_group_at_exit: bool = False  # Whether the collective library needs destroy_process_group() to be called.
 
     def __repr__(self) -> str:
         return f"<{self.name} backend{' (simulated)' if self.simulated else ''}>"
@@ -56,6 +58,9 @@ class Backend:
         return bool(self.package and vars(sys.modules.get(self.package, sys)).get("__accel_simulated__"))
 
     # Detection. Nothing in this group may take a device.
+
+    def prepare_import(self) -> None:
+        """Set any variable that the vendor's package needs in order to load. Must not import torch."""
 
     def probe(self, requested: bool) -> Verdict:
         """Load the vendor's package and count devices. ``requested`` means that there is no fallback."""
@@ -82,6 +87,7 @@ class Backend:
 
     def load(self) -> None:
         if self.package:
+            self.prepare_import()
             importlib.import_module(self.package)
 
     def device_count(self) -> int:
@@ -119,6 +125,9 @@ class Backend:
     def bind(self, index: int, alone: bool) -> None:
         """Make card ``index`` this process's own. ``alone`` means that the job has no other process."""
         self.module.set_device(index)
+
+    def override_choice(self, index: int) -> None:
+        """Called before ``bind`` if the program asks for a card other than its own. Raise if it is too late."""
 
     def selected_index(self) -> int:
         """The card that the process is already using, or 0 if it uses none. Must not take one."""

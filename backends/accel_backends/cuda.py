@@ -10,10 +10,16 @@ from accel_backends.base import Backend, Verdict
 if TYPE_CHECKING:
     import torch
 
+# ROCm reports gfx942 as (9, 4), and a higher number is not a superset: RDNA2 (gfx103x) and RDNA3 (gfx11xx) have no fp8.
+# The list is that of evaluate_platform_supports_fp8 in torch/testing/_internal/common_cuda.py.
+_ROCM_FP8 = ((9, 5), (12, 0))  # MI350 and RDNA4.
+_ROCM_FP8_FNUZ = (9, 4)  # MI300 has formats of its own.
+
 
 class Cuda(Backend):
     name = "cuda"
     collectives = "nccl"  # RCCL answers to this name as well.
+    destroy_group_at_exit = True  # Otherwise torch warns of leaked resources.
     device_nodes = ("/dev/nvidia[0-9]*", "/dev/kfd")
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
     setup_hint = "Install a CUDA (or ROCm) build of torch that suits the driver, and check nvidia-smi (or rocm-smi)."
@@ -45,7 +51,10 @@ class Cuda(Backend):
         if dtype is torch.bfloat16:
             return bool(self.module.is_bf16_supported(including_emulation=False))
         if dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
-            return self.module.get_device_capability() >= ((9, 5) if torch.version.hip else (8, 9))
+            capability = self.module.get_device_capability()
+            return capability in _ROCM_FP8 if torch.version.hip else capability >= (8, 9)
+        if dtype in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz):
+            return bool(torch.version.hip) and self.module.get_device_capability() == _ROCM_FP8_FNUZ
         return dtype in (torch.float64, torch.complex64, torch.complex128) or super().supports(dtype)
 
     def reduces_exactly(self, dtype: torch.dtype) -> bool:
