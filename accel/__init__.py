@@ -1,10 +1,15 @@
 """One PyTorch training script for NVIDIA GPUs, Intel Gaudi, Huawei Ascend and CPU.
 
-Names load on first use, so importing accel imports no torch, changes no variable and takes no device.
+Names load on first use, so importing accel imports no torch and takes no device. It sets a variable only where
+``import torch`` would fail without it.
 """
 
 import importlib
 from typing import TYPE_CHECKING
+
+from accel_backends.built_in import prepare_imports as _prepare_imports
+
+_prepare_imports()  # The program's own `import torch` may come next.
 
 __version__ = "0.1.0"
 
@@ -92,6 +97,7 @@ else:
     __all__ = sorted(_HOMES)
 
     def __getattr__(name):
+        _prepare_imports()  # The program may have set its rank since, and most of these modules import torch.
         if name in _PACKAGES:
             return importlib.import_module(f"accel.{name}")
         if name not in _HOMES:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
+from typing import Any
 
 from accel.detection import Detection
 from accel.errors import DeviceError
@@ -28,7 +29,9 @@ def steer(detection: Detection) -> None:
 
 
 def check(name: str) -> None:
-    chosen = getattr(sys.modules.get("deepspeed.accelerator.real_accelerator"), "ds_accelerator", None)
+    deepspeed: Any = sys.modules.get("deepspeed")
+    # Under `accel run` this can be reached from inside `import deepspeed`, which defines `initialize` late.
+    chosen = deepspeed.get_accelerator() if hasattr(deepspeed, "initialize") else None
     theirs = chosen.device_name() if chosen is not None else os.environ.get("DS_ACCELERATOR", name)
     if theirs != name and is_installed():
         how = "has chosen" if chosen is not None else "is told by DS_ACCELERATOR to use"

@@ -9,14 +9,12 @@ from typing import NamedTuple
 
 from accel.errors import ArgumentError, DeviceError
 from accel_backends import Backend, Verdict
+from accel_backends.built_in import BUILT_IN, prepare_imports
 from accel_backends.cpu import Cpu
-from accel_backends.cuda import Cuda
-from accel_backends.generic import Generic
-from accel_backends.hpu import Gaudi
-from accel_backends.npu import Ascend
+from accel_backends.generic import Generic, backend_for
+from accel_hooks.flags import is_off
 
 ENTRY_POINT_GROUP = "accel.backends"
-BUILT_IN = (Gaudi, Ascend, Cuda)  # CUDA comes last because the other two can pose as it.
 _OTHER_NAMES = {"gpu": "cuda", "rocm": "cuda", "nvidia": "cuda", "gaudi": "hpu", "habana": "hpu", "ascend": "npu"}
 
 
@@ -50,13 +48,13 @@ def requested_name() -> str | None:
 def candidates() -> list[Backend]:
     """Every backend, best first. A plugin replaces a built-in backend of the same name."""
     import_torch()
-    if os.environ.get("ACCEL_SIMULATE", "").strip() and "accel_sim.startup" not in sys.modules:
+    if not is_off("ACCEL_SIMULATE") and "accel_sim.startup" not in sys.modules:
         raise DeviceError("ACCEL_SIMULATE was set after torch was imported, which is too late. Set it in the shell.")
     found: dict[str, Backend] = {}
     for backend in (*_plugins(), *(kind() for kind in BUILT_IN)):
         found.setdefault(backend.name, backend)
     if (other := Generic.reported_name()) and other not in (*found, "cpu"):
-        found[other] = Generic(other)
+        found[other] = backend_for(other)
     found.setdefault("cpu", Cpu())
     return list(found.values())
 
@@ -81,6 +79,7 @@ def detect(backends: list[Backend]) -> Detection:
 
 
 def import_torch() -> None:
+    prepare_imports()
     try:
         import torch  # noqa: F401
     except Exception as error:

@@ -61,8 +61,24 @@ def set_device(device: int | str | torch.device) -> None:
     index = _index_of(device, backend)
     if index >= 0:
         with _lock:
-            _open(backend, _existing(backend, index), alone=False)
+            if _existing(backend, index) != _expected_index():
+                _override_choice(backend, index)
+            _open(backend, index, alone=False)
             _chosen_index = index
+
+
+def _expected_index() -> int:
+    """The card that the process has, or is going to get. Asking for that one leaves the launcher's setup alone."""
+    return (ranks.placement().local_rank or 0) if _chosen_index is None else _chosen_index
+
+
+def _override_choice(backend: Backend, index: int) -> None:
+    try:
+        backend.override_choice(index)
+    except RuntimeError as error:
+        raise DeviceError(
+            f"Cannot move to {backend.name} device {index}. {error} Call set_device() before any other device use."
+        ) from error
 
 
 def _index_of(device: int | str | torch.device, backend: Backend) -> int:
@@ -87,7 +103,8 @@ def _bind() -> torch.device:
     with _lock:
         if _device is None:
             backend = get_backend()
-            _chosen_index = backend.selected_index() or None  # Card 0 is what a process gets without choosing.
+            # Card 0 proves no choice: any question about the chip opens it.
+            _chosen_index = backend.selected_index() or None
             _open(backend, _own_index(backend), alone=ranks.placement().world_size == 1)
         assert _device is not None
         return _device
@@ -127,7 +144,9 @@ def _own_index(backend: Backend) -> int:
         return 0
     index, count = ranks.local_rank(), backend.device_count()
     # Every process of the node fails, not just the surplus ones, so that none is left waiting.
-    processes = max(index + 1, ranks.placement().local_world_size or 0)
+    # Loopback proves nothing on rank 0: older Kubeflow gives it MASTER_ADDR=localhost in a job of many nodes.
+    place = ranks.known_placement() if index == 0 else ranks.placement()
+    processes = max(index + 1, place.local_world_size or 0)
     if processes > count:
         mask = backend.visible_devices_variable
         raise DeviceError(

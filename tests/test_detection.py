@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from support import install, python, run
+from support import forked_jobs, install, python, run
 
 WHICH = "import accel; accel.get_device(); accel.get_device(); print(accel.get_backend().name)"
 DOCTOR = [sys.executable, "-m", "accel", "doctor"]
@@ -93,6 +93,54 @@ def test_another_accelerator_gets_a_generic_backend():
         print(accel.get_device(), accel.device_count(), accel.get_backend().collectives)
     """
     assert python(code, LOCAL_RANK=2).stdout.split()[:4] == ["bound", "2", "xpu:2", "4"]
+
+
+def test_detection_on_a_cuda_build_asks_nothing_that_initialises_cuda_in_torch_2_6():
+    code = f"""{FAKE_CUDA}
+torch.accelerator.current_accelerator = lambda: print("initialised")
+import accel
+print(accel.get_backend().name, accel.device_count())
+"""
+    assert python(code, CUDA_VISIBLE_DEVICES=None).stdout == "cuda 2\n"
+
+
+def test_what_other_gpus_support():
+    code = """
+        import os, types, torch, accel
+        kind, _, detail = os.environ["CARD"].partition(":")
+        version = tuple(map(int, detail.split(".")))
+        module = torch.cuda if kind == "rocm" else getattr(torch, kind)
+        module.device_count = lambda: int(os.environ.get("COUNT", 1))
+        module.set_device = lambda index: None
+        if kind in ("cuda", "rocm"):
+            setattr(torch.version, "hip" if kind == "rocm" else "cuda", "7.0")
+            module.get_device_capability = lambda: version
+        else:
+            torch.accelerator.current_accelerator = lambda: torch.device(kind)
+            torch.backends.mps.is_macos_or_newer = lambda *wanted: version >= wanted
+            torch.xpu.get_device_properties = lambda: types.SimpleNamespace(has_fp64=version > (0,))
+        dtypes = os.environ["ASK"].split(",")
+        print(accel.get_device(), *(name for name in dtypes if accel.supports(getattr(torch, name))))
+    """
+    fp8 = "ASK=float8_e4m3fn,float8_e4m3fnuz"
+    expected = {
+        f"CARD=cuda:8.6 {fp8}": "cuda:0",
+        f"CARD=cuda:9.0 {fp8}": "cuda:0 float8_e4m3fn",
+        f"CARD=rocm:9.0 {fp8}": "cuda:0",  # MI250
+        f"CARD=rocm:9.4 {fp8}": "cuda:0 float8_e4m3fnuz",  # MI300
+        f"CARD=rocm:9.5 {fp8}": "cuda:0 float8_e4m3fn",  # MI350
+        f"CARD=rocm:10.3 {fp8}": "cuda:0",  # RDNA2
+        f"CARD=rocm:11.0 {fp8}": "cuda:0",  # RDNA3
+        f"CARD=rocm:12.0 {fp8}": "cuda:0 float8_e4m3fn",  # RDNA4
+        "CARD=mps:13.6 ASK=bfloat16,float16,float64": "mps:0 float16",
+        "CARD=mps:14.0 ASK=bfloat16,float16,float64": "mps:0 bfloat16 float16",
+        "CARD=xpu:0 ASK=float64 ZE_AFFINITY_MASK=3 LOCAL_RANK=3": "xpu:0",
+        "CARD=xpu:1 ASK=float64 ZE_AFFINITY_MASK=2,3 LOCAL_RANK=1 COUNT=2": "xpu:1 float64",
+        "CARD=xpu:1 ASK=float64 ZE_AFFINITY_MASK=0.0,0.1": "xpu:0 float64",
+    }
+    jobs = {line: [line] for line in expected}
+    outputs = forked_jobs(code, jobs, CUDA_VISIBLE_DEVICES=None, PYTHONWARNINGS="error:accel is using")
+    assert {line: output for line, (output,) in outputs.items()} == expected
 
 
 def test_a_third_party_adds_a_backend_and_a_broken_plugin_is_reported(tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import python, python_ranks
+from support import forked_jobs, free_port, python, python_ranks
 
 SHIM = """
 import os, torch
@@ -77,3 +77,59 @@ def test_ranks_on_different_backends_raise_instead_of_hanging():
         "import accel; accel.init_distributed()", [f"{job} RANK=0 ACCEL_SIMULATE=npu", f"{job} RANK=1"], False
     )
     assert all("runs on npu but rank 1" in result.stderr for result in results)
+
+
+OPEN_MPI_RANK_1 = {"OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_SIZE": 2, "OMPI_COMM_WORLD_LOCAL_RANK": 1}
+
+
+@pytest.mark.parametrize(
+    ("start", "variables"),
+    [
+        ("import accel, torch", {"LOCAL_RANK": 1, "RANK": 1, "WORLD_SIZE": 2}),
+        ("import accel; accel.get_backend()", OPEN_MPI_RANK_1),
+        ("import accel; os.environ.update(LOCAL_RANK='1', RANK='1', WORLD_SIZE='2'); accel.init_distributed", {}),
+    ],
+)
+def test_a_gaudi_rank_that_is_shown_one_module_gets_it(start, variables):
+    code = f"import os; {start}; print(accel.get_device(), os.environ['HLS_MODULE_ID'])"
+    assert python(code, ACCEL_SIMULATE="hpu", HABANA_VISIBLE_MODULES=3, **variables).stdout == "hpu 3\n"
+
+
+def test_rank_0_with_a_loopback_address_does_not_take_the_job_for_one_node():
+    """Older Kubeflow gives rank 0 MASTER_ADDR=localhost, the others its name, and nobody a local rank."""
+    code = """
+        import os, accel, torch.distributed as dist
+        if os.environ["RANK"] == "0":
+            accel.get_device()
+        if "BY_HAND" in os.environ:
+            dist.init_process_group("gloo")
+        accel.init_distributed(timeout=30)
+        print(accel.get_device(), accel.local_rank(), accel.local_world_size(), accel.all_reduce(1))
+    """
+
+    def job(extra=""):
+        common = f"WORLD_SIZE=4 MASTER_PORT={free_port()} {extra}"
+        return [f"{common} RANK={r} HOST=pod{r} MASTER_ADDR={'127.0.0.2' if r else 'localhost'}" for r in range(4)]
+
+    jobs = {"by accel": job(), "by hand": job("BY_HAND=1")}
+    outputs = forked_jobs(code, jobs, ACCEL_SIMULATE="npu", ACCEL_SIMULATE_DEVICES=1)
+    assert outputs == dict.fromkeys(jobs, ["npu:0 0 1 4"] * 4)
+
+
+def test_ascends_own_limits_follow_the_timeout():
+    code = """
+        import os, warnings, accel
+        with warnings.catch_warnings(record=True) as caught:
+            accel.init_distributed(timeout=float(os.environ["SECONDS"]), force=True)
+        warned = any("set HCCL_EXEC_TIMEOUT" in str(warning.message) for warning in caught)
+        print(os.environ["HCCL_CONNECT_TIMEOUT"], os.environ.get("HCCL_EXEC_TIMEOUT"), warned)
+    """
+    expected = {
+        "SECONDS=60": "120 None False",
+        "SECONDS=1800": "1800 None False",
+        "SECONDS=7200": "7200 7200 False",
+        "SECONDS=86400": "7200 17340 True",
+        "SECONDS=86400 HCCL_EXEC_TIMEOUT=0": "7200 0 False",
+    }
+    outputs = forked_jobs(code, {line: [line] for line in expected}, ACCEL_SIMULATE="npu")
+    assert {line: output for line, (output,) in outputs.items()} == expected

@@ -24,6 +24,10 @@ class Generic(Backend):
     def reported_name() -> str | None:
         import torch
 
+        # torch 2.6 answers by counting GPUs, which initialises CUDA and spoils a later fork, unless a plugin's device
+        # is registered (aten/src/ATen/DeviceAccelerator.cpp). A CUDA build has no other accelerator.
+        if (torch.version.cuda or torch.version.hip) and torch._C._get_privateuse1_backend_name() == "privateuseone":
+            return None
         try:
             accelerator = torch.accelerator.current_accelerator()
         except RuntimeError:  # Before torch 2.7, when there is none.
@@ -47,9 +51,18 @@ class Generic(Backend):
         if hasattr(self.module, "empty_cache"):
             super().empty_cache()
 
+
+class Mps(Generic):
+    def supports(self, dtype: torch.dtype) -> bool:
+        import torch
+
+        if (
+            dtype is torch.bfloat16
+        ):  # torch.mps cannot be asked. This is the check in aten/src/ATen/mps/EmptyTensor.cpp.
+            return bool(torch.backends.mps.is_macos_or_newer(14, 0))
+        return super().supports(dtype)
+
     def memory_stats(self, device: torch.device) -> dict[str, int]:
-        if not hasattr(self.module, "current_allocated_memory"):
-            return super().memory_stats(device)
         reserved = self.module.driver_allocated_memory()  # MPS keeps no peak; what it holds is the nearest figure.
         return {
             "allocated": self.module.current_allocated_memory(),
@@ -57,3 +70,24 @@ class Generic(Backend):
             "reserved": reserved,
             "total": self.module.recommended_max_memory(),
         }
+
+
+class Xpu(Generic):
+    visible_devices_variable = "ZE_AFFINITY_MASK"
+
+    def judge_count(self, count: int) -> Verdict:
+        lists_tiles = any("." in entry for entry in self.visible_devices() or [])
+        if count and lists_tiles:  # "0.0,0.1" names two tiles, which may count as one device.
+            return Verdict(True, f"{count} visible")
+        return super().judge_count(count)
+
+    def supports(self, dtype: torch.dtype) -> bool:
+        import torch
+
+        if dtype is torch.float64:
+            return bool(self.module.get_device_properties().has_fp64)
+        return super().supports(dtype)
+
+
+def backend_for(name: str) -> Generic:
+    return {"mps": Mps, "xpu": Xpu}.get(name, Generic)(name)

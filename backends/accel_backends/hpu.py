@@ -25,18 +25,20 @@ class Gaudi(Backend):
     device_nodes = ("/sys/bus/pci/drivers/habanalabs/*:*", "/dev/hl[0-9]*")
     visible_devices_variable = "HABANA_VISIBLE_MODULES"
     placeholder_port = "12345"
+    compiles_scalars = True  # A scalar is a constant of the graph (hpu_ops/backend/lerp_gen.cpp).
     setup_hint = (
         "Use Intel's Gaudi PyTorch image with --runtime=habana, keep the torch that it comes with, "
         "and check that hl-smi lists the cards."
     )
 
-    def load(self) -> None:
-        modules, local_rank = self.visible_devices(), os.environ.get("LOCAL_RANK", "")
-        if modules and local_rank.isdigit() and int(local_rank) >= len(modules):
-            # The import would fail an assertion and pass for a broken install. Whether this rank has a card of its
-            # own or is one too many is decided, and explained, when it binds.
+    def prepare_import(self) -> None:
+        # On import, the bridge asserts that the mask has an entry for the local rank (distributed/hccl/__init__.py),
+        # and in eager mode that fails `import torch`. It skips the check once a module is named. Whether this rank
+        # has a card of its own or is one too many is decided, and explained, when it binds.
+        modules = self.visible_devices()
+        local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", "")
+        if modules and local_rank.isdigit() and int(local_rank) >= len(modules) and self.is_installed():
             os.environ.setdefault(_MODULE_ID, modules[-1])
-        super().load()
 
     def _submodule(self, name: str) -> Any:
         return importlib.import_module(f"{self.package}.{name}")
@@ -63,13 +65,23 @@ class Gaudi(Backend):
     def bind(self, index: int, alone: bool) -> None:
         # The bridge picks the module on import only under launchers that set LOCAL_RANK, and set_device() asserts on
         # hosts with fewer than 8 cards. This is its own rule (distributed/hccl/__init__.py), for every launcher.
-        modules = self.visible_devices()
-        if modules:
-            if not alone or len(modules) == 1:
-                os.environ.setdefault(_MODULE_ID, modules[index])
-        elif not alone:
-            os.environ.setdefault(_MODULE_ID, str(index))
+        if not alone or len(self.visible_devices() or []) == 1:
+            os.environ.setdefault(_MODULE_ID, self._module_id(index))
         self.module.init()
+
+    def override_choice(self, index: int) -> None:
+        # The bridge's set_device() keeps a module that is already named, as it is under any launcher. The variable
+        # is read only when the card is taken (backend/synapse_helpers/device.cpp).
+        wanted, named = self._module_id(index), os.environ.get(_MODULE_ID)
+        if not self.module.is_initialized():
+            os.environ[_MODULE_ID] = wanted
+        elif named != wanted:
+            held = f"module {named}" if named else "the first free module"
+            raise RuntimeError(f"This process holds {held}, and a Gaudi process keeps the first card that it takes.")
+
+    def _module_id(self, index: int) -> str:
+        modules = self.visible_devices()
+        return modules[index] if modules else str(index)
 
     def synchronize(self, device: torch.device) -> None:
         self.module.synchronize()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import sys
@@ -18,6 +19,8 @@ _PROBE = (
     "print('\\nverdict:' + json.dumps(Ascend().probe(requested=True)))"
 )
 _PROBE_SECONDS = 120
+_DEFAULT_EXEC_SECONDS = 1836
+_MAX_EXEC_SECONDS = 17340  # The most that HCCL accepts on every chip. Asking for the chip's name would open a card.
 
 
 class Ascend(Backend):
@@ -96,6 +99,16 @@ class Ascend(Backend):
     def prepare_collectives(self, timeout: float) -> None:
         # HCCL has its own limit, 120 s by default, on how far apart ranks may reach their first collective.
         os.environ.setdefault("HCCL_CONNECT_TIMEOUT", str(min(max(int(timeout), 120), 7200)))
+        # Its limit on a running collective ignores the group's timeout too. torch_npu derives HCCL_EVENT_TIMEOUT from
+        # it, and its watchdog enforces timeouts that are shorter (csrc/distributed/ProcessGroupHCCL.cpp).
+        if timeout > _DEFAULT_EXEC_SECONDS and "HCCL_EXEC_TIMEOUT" not in os.environ:
+            os.environ["HCCL_EXEC_TIMEOUT"] = str(min(math.ceil(timeout), _MAX_EXEC_SECONDS))
+            if timeout > _MAX_EXEC_SECONDS:
+                message = (
+                    f"Collectives will time out after {_MAX_EXEC_SECONDS} s, not {timeout:g} s: older Ascend chips "
+                    "accept no more. If yours does, set HCCL_EXEC_TIMEOUT."
+                )
+                warnings.warn(message, AccelWarning, stacklevel=3)
 
     def reduces_exactly(self, dtype: torch.dtype) -> bool:
         import torch
