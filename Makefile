@@ -7,7 +7,7 @@ RUN = PATH="$(abspath $(VENV))/bin:$$PATH" PYTHONDONTWRITEBYTECODE=
 # Two ranks, unless the machine has a single card.
 RANKS = import accel; print(1 if accel.get_backend().one_process_per_device and accel.device_count() < 2 else 2)
 
-.PHONY: demo test lint setup benchmarks
+.PHONY: demo test lint setup mpi benchmarks
 
 demo: setup
 	$(RUN) python examples/train_gpt.py
@@ -16,6 +16,7 @@ demo: setup
 
 test: lint
 	$(RUN) OMP_NUM_THREADS=1 pytest -n 2 --dist loadgroup $(PYTEST_ARGS)
+	@scripts/mpi.sh
 
 lint: setup
 	$(RUN) ruff check .
@@ -27,8 +28,14 @@ benchmarks: setup
 	$(RUN) pip install --quiet --no-deps ema-pytorch timm trl
 	@status=0; for benchmark in benchmarks/bench_*.py; do $(RUN) python $$benchmark || status=1; done; exit $$status
 
+# The only target that installs anything outside $(VENV).
+mpi:
+	scripts/mpi.sh install
+
 setup: $(VENV)/.ready
 
-$(VENV)/.ready: pyproject.toml scripts/setup_env.py
+# Every pytest run loads accel's plugin, so the tests try it under an old pytest and pluggy too.
+$(VENV)/.ready: pyproject.toml scripts/setup_env.py $(wildcard backends/*.pth)
 	$(PYTHON) scripts/setup_env.py $(VENV) dev
+	$(RUN) pip install --quiet --upgrade --no-warn-conflicts --target $(VENV)/old-pytest pytest==7.4.4 pluggy==1.0.0
 	touch $@
