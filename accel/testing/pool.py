@@ -30,12 +30,6 @@ class Outcome(NamedTuple):
     bystander: bool = False
 
 
-def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return int(listener.getsockname()[1])
-
-
 class Pool:
     def __init__(self, target: Target, arguments: list[str], folder: Path) -> None:
         self.target = target
@@ -43,7 +37,12 @@ class Pool:
         self._children: list[subprocess.Popen[bytes]] = []
         self._channels: list[Any] = []
         self._started = False
-        port = free_port()
+        # Keep the port bound, or another process could be given it while rank 0 imports torch.
+        # With SO_REUSEADDR, rank 0 can still listen on it.
+        self._port_holder = socket.socket()
+        self._port_holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._port_holder.bind(("127.0.0.1", 0))
+        port = self._port_holder.getsockname()[1]
         for rank in range(target.ranks):
             ours, theirs = multiprocessing.Pipe()
             with open(self._logs / str(rank), "ab") as log, theirs:
@@ -122,4 +121,5 @@ class Pool:
             child.wait()
         for channel in self._channels:
             channel.close()
+        self._port_holder.close()
         shutil.rmtree(self._logs, ignore_errors=True)
