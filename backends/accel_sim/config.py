@@ -60,18 +60,6 @@ def chosen_chip() -> Chip:
     return CHIPS[name.lower()]
 
 
-def why_not_on_this_torch(name: str) -> str | None:
-    """Why the installed torch cannot simulate the chip called ``name``, if it cannot."""
-    from importlib import metadata
-
-    if name not in CHIPS or not CHIPS[name].is_gaudi:
-        return None
-    version = metadata.version("torch")
-    if tuple(map(int, version.split(".")[:2])) >= (2, 9):
-        return None
-    return f"simulating Gaudi needs torch 2.9 or later, since torch {version} keeps the name 'hpu' for the real device"
-
-
 def real_stack() -> str | None:
     """Describe the real vendor's package that is installed, if there is one."""
     from importlib.machinery import PathFinder
@@ -85,9 +73,16 @@ def real_stack() -> str | None:
 
 def why_cannot_simulate(name: str) -> str | None:
     """Why this environment cannot simulate the chip called ``name``, if it cannot."""
-    if name in CHIPS and (stack := real_stack()):
+    from importlib import metadata
+
+    if name not in CHIPS:
+        return None
+    if stack := real_stack():
         return f"{stack}, so nothing can be simulated. --accel-hardware runs marked tests on the cards."
-    return why_not_on_this_torch(name)
+    version = metadata.version("torch")
+    if not CHIPS[name].is_gaudi or tuple(map(int, version.split(".")[:2])) >= (2, 9):
+        return None
+    return f"simulating Gaudi needs torch 2.9 or later, since torch {version} keeps the name 'hpu' for the real device"
 
 
 def cards() -> int:
