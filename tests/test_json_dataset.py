@@ -33,7 +33,7 @@ needs_mixed_types = pytest.mark.usefixtures("_mixed_types")
 def load(tmp_path):
     def write_and_load(content, name="data.json", **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return accel.hf.load_json_dataset(tmp_path / name, tmp_path / "cache", **options).to_list()
+        return list(accel.hf.load_json_dataset(tmp_path / name, tmp_path / "cache", **options))
 
     return write_and_load
 
@@ -121,6 +121,7 @@ def test_keys_and_floats_that_come_late_are_kept(load):
         [json.loads("[" * 70 + "1" + "]" * 70)],
     ],
 )
+@pytest.mark.timeout(60)
 def test_values_that_no_column_type_holds_are_kept(load, values):
     records = [{"value": value} for value in values]
     assert json.dumps(load(json.dumps(records))) == json.dumps(records)

@@ -24,7 +24,6 @@ with require_extra("hf"):
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _CACHE_VERSION = 2
-_DEEPEST = 60  # Arrow reads at most 64 levels back, so what lies deeper is kept as JSON.
 
 
 def load_json_dataset(
@@ -131,7 +130,8 @@ def _batches(records: Iterator[Value], row_type: Any, size: int = 1000) -> Itera
 
 def _to_arrow(values: list[Any], known: Any, path: tuple[str, ...]) -> Any:
     """Arrow types one key at a time. Given whole records, it would read a true among floats as 1.0."""
-    if len(path) == _DEEPEST:
+    # Arrow reads at most 64 levels back, and each list around a Json value doubles datasets' time to decode it.
+    if len(path) == 60 or path.count("[]") == 12:
         return _to_json(values, path[0])
     kinds, name = set(map(type, values)) - {type(None)}, ".".join(path)
     is_new = pa.types.is_null(known) and len(kinds) == 1
@@ -167,5 +167,5 @@ def _to_json(values: list[Any], name: str) -> Any:
         with contextlib.suppress(ValueError):  # Its decoder stops at 64 bits.
             if text is None or json.dumps(datasets.Json().decode_example(text)) == json.dumps(value):
                 continue
-        raise ValueError(f"{name!r} has mixed types, so datasets would alter {text:.60}. Write numbers as strings.")
+        raise ValueError(f"{name!r} has mixed types, so datasets would alter {text:.60}. Give it one type, or null.")
     return array
