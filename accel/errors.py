@@ -36,6 +36,10 @@ class StateError(AccelError, ValueError):
     """Saved state is damaged or belongs elsewhere. Nothing was changed."""
 
 
+class WriteError(AccelError, OSError):
+    """A file could not be written for want of space."""
+
+
 class MissingExtraError(AccelError, ModuleNotFoundError):
     """An optional dependency is not installed."""
 

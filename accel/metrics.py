@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accel.distributed.team import Team
+from accel.distributed.team import Team, whole_value
 from accel.errors import ArgumentError, require_int, require_number
 from accel.runtime import full_precision
 
@@ -87,6 +87,7 @@ def _weighted(loss: Any, weight: Any) -> Any:
 
 def _scalar(name: str, value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = whole_value(value)
         return float(value.item()) if value.is_cpu else value.detach().reshape(()).float()
     if isinstance(value, numbers.Real):
         return float(value)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from accel import compiled
 from accel.device import get_backend, get_device, hardware_name
 from accel.errors import ArgumentError, DeviceError, require_choice
 from accel_backends import Backend
@@ -82,7 +83,12 @@ def compile(model: Any, **options: Any) -> Any:
     backend = _bound_backend()
     if "backend" not in options:
         options["backend"] = backend.compile_backend()
-    return model if options["backend"] is None else torch.compile(model, **options)
+    if options["backend"] is None:
+        return model
+    wrapper = torch.compile(model, **options)
+    if wrapper is not model:
+        compiled.register(wrapper)
+    return wrapper
 
 
 def full_precision(tensor: Any) -> AbstractContextManager[Any]:

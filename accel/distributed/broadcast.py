@@ -49,7 +49,7 @@ def broadcast_from(produce: Callable[[], Any], team: Team, src: int | None = Non
         try:
             data = produce()
             entries = _describe(data, src)
-        except Exception as error:
+        except BaseException as error:
             team.broadcast_json({"error": describe_error(error)}, src)
             raise
         team.broadcast_json({"entries": entries}, src)
@@ -79,6 +79,10 @@ def _describe(data: Any, src: int) -> list[_Entry]:
             raise ArgumentError(f"Keys must be strings or integers, but one is {key!r}.")
         if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or value.is_meta:
             raise ArgumentError(f"data[{key!r}] must be a dense tensor with data, but is a {type(value).__name__}.")
+        if hasattr(value, "full_tensor"):
+            raise ArgumentError(
+                f"data[{key!r}] is spread over the ranks. Call its full_tensor() on every rank instead."
+            )
     return [
         _Entry(key, str(value.dtype).removeprefix("torch."), list(value.shape), _fits_device(value))
         for key, value in data.items()

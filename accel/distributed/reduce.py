@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from accel.distributed.team import Team, tensor_bytes, tensor_from_bytes
+from accel.distributed.team import Team, tensor_bytes, tensor_from_bytes, whole_value
 from accel.errors import ArgumentError, require_choice
 
 _INTEGER_BYTES = 31
@@ -32,7 +32,7 @@ def all_reduce(value: Any, op: str = "sum", *, group: dist.ProcessGroup | None =
     require_choice("op", op, ("sum", "mean", "min", "max"))
     if isinstance(value, torch.Tensor):
         team = Team(group, call="all_reduce", signature=f"{value.dtype} {list(value.shape)}, {op}")
-        return _reduce_tensor(value.detach(), op, team)
+        return _reduce_tensor(whole_value(value).detach(), op, team)
     if isinstance(value, (numbers.Real, np.bool_)):
         return _reduce_number(value, op, Team(group, call="all_reduce", signature=f"a number, {op}"))
     raise ArgumentError(f"all_reduce takes a real number or a tensor, but got a {type(value).__name__}. Convert it.")

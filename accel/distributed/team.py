@@ -107,7 +107,7 @@ class Team:
         """
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
             self.gather_json(describe_error(error))
             raise
         for member, failure in zip(self.members, self.gather_json(None), strict=True):
@@ -124,7 +124,7 @@ def remote_error(description: list[str], rank: int) -> AccelError:
     kind = getattr(errors, name, None)
     if isinstance(kind, type) and issubclass(kind, AccelError):
         return kind(f"On rank {rank}: {message}")
-    return DistributedError(f"Rank {rank} failed with {name}: {message}")
+    return DistributedError(f"Rank {rank} failed with {name}" + (f": {message}" if message else "."))
 
 
 def _split_message(value: Any, size: int = _MESSAGE_BYTES) -> tuple[bytes, bytes]:
@@ -134,6 +134,11 @@ def _split_message(value: Any, size: int = _MESSAGE_BYTES) -> tuple[bytes, bytes
 
 def _rest_length(head: bytes) -> int:
     return int.from_bytes(head[:8], "little")
+
+
+def whole_value(value: Any) -> Any:
+    """What a distributed tensor, such as FSDP2's gradient norm, stands for. Collective unless it is replicated."""
+    return value.detach().full_tensor() if isinstance(value, torch.Tensor) and hasattr(value, "full_tensor") else value
 
 
 def tensor_bytes(tensor: torch.Tensor) -> bytes:

@@ -8,8 +8,10 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from accel import ranks
+from accel.distributed.agreement import Agreement
 from accel.distributed.rollcall import going_first
 from accel.distributed.team import Team
+from accel.interrupts import DeferredSignals
 
 
 def barrier(*, group: dist.ProcessGroup | None = None) -> None:
@@ -22,14 +24,15 @@ def barrier(*, group: dist.ProcessGroup | None = None) -> None:
 def rank_0_first(*, per_node: bool = False) -> Iterator[None]:
     """Run the block on rank 0 (or on each node's first rank), and then on the others: download once, read many.
 
-    Every rank must enter, and the block must make no collective call. If it fails on a leader, the waiting ranks raise.
+    Every rank must enter, and the block must make no collective call. If it fails or is interrupted on a leader, the
+    waiting ranks raise.
     """
-    team = Team(call="rank_0_first")
-    leads = ranks.is_local_rank_0() if per_node else ranks.is_rank_0()
-    team.gather_bytes(bytes(4))  # Connect now: HCCL allows ranks only minutes to join its first collective.
-    with team.together():
+    # Agreement connects the ranks now: HCCL allows them only minutes to join its first collective.
+    with DeferredSignals() as signals, Agreement("rank_0_first", {None: ""}) as agreement:
+        leads = ranks.is_local_rank_0() if per_node else ranks.is_rank_0()
         if leads:
-            with going_first():
+            with signals.allowed(), going_first():
                 yield
+        agreement.confirm(last=True)
     if not leads:
         yield

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from accel.sharding.assembly import windows
+from accel.transfers import copy_into, varying_scalar
 
 _HOST_ELEMENTS = 1 << 19  # Per thread: stays in cache between the cast and the blend, and is worth a call.
 _DEVICE_ELEMENTS = 1 << 23  # Few launches, for 32 MiB.
@@ -20,21 +21,22 @@ class Blender:
         self, tracks: Sequence[Sequence[torch.Tensor]], sources: Sequence[torch.Tensor], weights: Sequence[float]
     ) -> None:
         """For each track and its weight, ``average += weight * (source - average)`` over all the flat sources."""
-        direct: list[int] = []
+        direct: dict[torch.device, list[int]] = {}
         staged: dict[torch.device, list[int]] = {}
         for index, (average, source) in enumerate(zip(tracks[0], sources, strict=True)):
-            if source.dtype is average.dtype and source.device == average.device:
-                if source.numel():
-                    direct.append(index)
-            else:
-                staged.setdefault(average.device, []).append(index)
-        for track, weight in zip(tracks, weights, strict=True):
-            _lerp([track[index] for index in direct], [sources[index] for index in direct], weight)
+            device = average.device
+            if source.dtype is not average.dtype or source.device != device:
+                staged.setdefault(device, []).append(index)
+            elif source.numel():
+                direct.setdefault(device, []).append(index)
+        for indices in direct.values():
+            for track, weight in zip(tracks, weights, strict=True):
+                _lerp([track[index] for index in indices], [sources[index] for index in indices], weight)
         for device, indices in staged.items():
             lengths = [sources[index].numel() for index in indices]
             buffer = self._buffer(device, sum(lengths))
             for window in windows(lengths, len(buffer)):
-                cast = [buffer[place].copy_(sources[indices[run]][part]) for run, part, place in window]
+                cast = [copy_into(buffer[place], sources[indices[run]][part]) for run, part, place in window]
                 for track, weight in zip(tracks, weights, strict=True):
                     _lerp([track[indices[run]][part] for run, part, _ in window], cast, weight)
 
@@ -52,5 +54,7 @@ def _lerp(averages: list[torch.Tensor], sources: list[torch.Tensor], weight: flo
     if weight == 1:  # lerp would keep an inf or a NaN from the old average.
         for average, source in zip(averages, sources, strict=True):
             average.copy_(source)
-    elif averages:
+    elif isinstance(operand := varying_scalar(weight, averages[0]), torch.Tensor):
+        torch._foreach_lerp_(averages, sources, [operand] * len(averages))
+    else:
         torch._foreach_lerp_(averages, sources, weight)

@@ -6,7 +6,6 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from accel.ema import checkpoint
 from accel.ema.average import EMA
 from accel.ema.schedule import Power
 from accel.errors import AccelWarning, ArgumentError, require_int, require_number
+from accel.files import user_path
 
 _WIDEST = 12**-0.5  # A plain mean over all steps.
 _POOR_FIT = 0.2
@@ -70,7 +70,7 @@ class PowerEMA(EMA):
 
         The average is as of the last snapshot. Every rank calls, and reads only its own shards.
         """
-        folders = [] if isinstance(snapshots, (str, os.PathLike)) else list(map(Path, snapshots))
+        folders = [] if isinstance(snapshots, (str, os.PathLike)) else list(map(user_path, snapshots))
         if not folders:
             raise ArgumentError(f"{snapshots!r} lists no folders. Pass a list of those that save() wrote.")
         if (sigma_rel is None) == (decay is None):
@@ -79,9 +79,9 @@ class PowerEMA(EMA):
         assert isinstance(schedule, Power)
         result = EMA(self._tracker.model, 0.999 if decay is None else decay, **self._options)  # type: ignore[arg-type]
         entries = result._tracker.entries
-        names = checkpoint.all_names(entries, team)
+        namings = checkpoint.namings(result._tracker, team)
         with team.together():
-            saved = [checkpoint.Checkpoint(folder, entries, names, schedule) for folder in folders]
+            saved = [checkpoint.Checkpoint(folder, namings, schedule) for folder in folders]
             lengths = [(snapshot.steps - schedule.start) // schedule.every for snapshot in saved]
             if min(lengths) < 1:
                 raise ArgumentError(f"{folders[lengths.index(min(lengths))]} is from before any update. Leave it out.")
@@ -98,6 +98,7 @@ class PowerEMA(EMA):
                     for values, share in zip(snapshot.read(name, entry), row, strict=True):
                         total.add_(values, alpha=float(share))
                 entry.averages[0].copy_(total.float())
+        checkpoint.require_same_everywhere(saved, team)
         result._steps = max(snapshot.steps for snapshot in saved)
         return result
 

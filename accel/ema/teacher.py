@@ -12,10 +12,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from accel import sharding
 from accel.errors import ArgumentError, require_int, require_number
+from accel.interrupts import DeferredSignals
 from accel.runtime import full_precision
 from accel.seeding import derive_seed
+from accel.sharding.aliases import overlapping
 from accel.sharding.assembly import aligned
-from accel.sharding.view import finish_writes
+from accel.sharding.view import View, finish_writes
+from accel.transfers import varying_scalar
 
 _HOST_ELEMENTS, _DEVICE_ELEMENTS = 1 << 16, 1 << 21
 _EXPONENT_BITS = 0x7F800000
@@ -47,16 +50,35 @@ def moving_average(
             shapes = f"{tuple(student.shape)} and {tuple(teacher.shape)}"
             raise ArgumentError(f"Pair {index} has shapes {shapes}. Pass both sides in the same order.")
         student.require_supported()
-        teacher.require_supported()
+        teacher.require_writable()
+    step = None if step is None else require_int("step", step)
     pairs = {id(teacher.parameter): (student, teacher) for student, teacher in zip(students, teachers, strict=True)}
-    for index, (student, teacher) in enumerate(pairs.values()):
+    with DeferredSignals():
+        _move(list(pairs.values()), weight, step)
+
+
+def _move(pairs: list[tuple[View, View]], weight: float, step: int | None) -> None:
+    teachers = [teacher for _, teacher in pairs]
+    # Memory that two teachers share must be blended once, so each starts from what it held before the call.
+    clusters = overlapping(teacher.parameter for teacher in teachers if not teacher.is_sharded)
+    before = {id(tensor): tensor.data.reshape(-1).clone() for cluster in clusters for tensor in cluster}
+    for index, (student, teacher) in enumerate(pairs):
         if student.parameter is teacher.parameter:
             continue
-        call = _calls[teacher.parameter] = _calls.get(teacher.parameter, 0) + 1
         source = aligned(student.shard(), teacher, "moving_average")
         with teacher.editing() as values, full_precision(values):
-            _blend(values, source, weight, (call if step is None else require_int("step", step), index, teacher.start))
+            if id(teacher.parameter) in before:
+                values.copy_(before[id(teacher.parameter)])
+            _blend(values, source, weight, (_number(teacher.parameter) if step is None else step, index, teacher.start))
     finish_writes(teachers)
+
+
+def _number(teacher: torch.Tensor) -> int:
+    """How often this teacher has been moved, which only stochastic rounding needs to know."""
+    if teacher.element_size() > 2:
+        return 0
+    _calls[teacher] = _calls.get(teacher, 0) + 1
+    return int(_calls[teacher])
 
 
 def _tensors(side: nn.Module | Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
@@ -70,12 +92,13 @@ def _blend(values: torch.Tensor, source: torch.Tensor, weight: float, key: tuple
         if not (values.is_floating_point() or values.is_complex()):
             part.copy_(towards)  # Counters and quantised weights have no values in between.
         elif values.element_size() > 2:
-            part.lerp_(towards.to(part.dtype), weight)
+            part.lerp_(towards.to(part.dtype), varying_scalar(weight, part))
         else:
-            # One table, turned by a fresh amount, gives each element new noise with no generator on the device.
-            turn = derive_seed("teacher", *key, start) % 2**23 / 2**23
-            noise = (_noise(values.device, size)[: len(part)] + turn).frac_()
-            part.copy_(_round(part.float().lerp_(towards.float(), weight), values.dtype, noise))
+            # Add a per-call offset (mod 1) to a cached uniform table, so no device RNG is needed.
+            offset = derive_seed("teacher", *key, start) % 2**23 / 2**23
+            noise = (_noise(values.device, size)[: len(part)] + varying_scalar(offset, part)).frac_()
+            exact = part.float().lerp_(towards.float(), varying_scalar(weight, part))
+            part.copy_(_round(exact, values.dtype, noise))
 
 
 @functools.cache

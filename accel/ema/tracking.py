@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
 from accel import sharding
 from accel.errors import ArgumentError, ShardingError
+from accel.sharding import aliases, parts
 from accel.sharding.view import Shard, View
-from accel.sharding.wrappers import plain_name
+from accel.sharding.wrappers import named_tensors
 
 
 @dataclasses.dataclass
@@ -21,7 +22,7 @@ class Entry:
     view: View
     averages: list[torch.Tensor]
     start: int
-    group: object
+    groups: tuple[Any, ...]
     scheme: str
     from_master: bool
 
@@ -29,16 +30,7 @@ class Entry:
         return self.view.master().values if self.from_master else self.view.local()  # type: ignore[union-attr]
 
     def shard(self, track: int) -> Shard:
-        return Shard(self.averages[track], self.start, self.group, self.scheme)
-
-
-def named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Parameters and saved buffers under the names of a plain model's state dict. Tied ones come once per name."""
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        buffers = {key: item for key, item in module._buffers.items() if key not in module._non_persistent_buffers_set}
-        for key, tensor in {**module._parameters, **buffers}.items():
-            if tensor is not None:
-                yield plain_name(f"{prefix}.{key}" if prefix else key), tensor
+        return Shard(self.averages[track], self.start, self.groups, self.scheme)
 
 
 class Tracker:
@@ -65,7 +57,8 @@ class Tracker:
             or not all(entry.view.is_current() for entry in self.entries.values())
             or (self._awaiting_master and sharding.view(self._awaiting_master[0].parameter).is_managed())
         ):
-            self._relink()
+            with torch.inference_mode(False):  # Averages made in that mode could not be updated outside it.
+                self._relink()
             self._seen, self._signature = tensors, signature
         return list(self.entries.values())
 
@@ -77,9 +70,30 @@ class Tracker:
             if source.numel() != average.numel():
                 raise _reshaped(next(name for name, other in self.entries.items() if other is entry))
             if self._device is None and source.device != average.device:
-                entry.averages = [average.to(source.device) for average in entry.averages]
+                with torch.inference_mode(False):
+                    entry.averages = [average.to(source.device) for average in entry.averages]
             sources.append(source)
         return sources
+
+    def places(self) -> dict[str, parts.Place]:
+        """Where each entry belongs in the whole model."""
+        self.refresh()
+        places = parts.places(self.model, {name: entry.view for name, entry in self.entries.items()})
+        for group in {place.experts for place in places.values() if place.experts}:
+            group.peers()  # Raises, rather than assume which experts these are.
+        return places
+
+    def averaged_model(self, call: str, *, trainable_only: bool = False) -> dict[str, parts.Part]:
+        """Averages where there are some, and the live values of the rest. Collective if there are experts."""
+        averaged = {id(entry.view.parameter): entry.shard(0) for entry in self.refresh()}
+        named = dict(named_tensors(self.model))
+        views = dict(zip(named, sharding.views(named.values()), strict=True))
+        for cluster in aliases.overlapping(view.parameter for view in views.values() if not view.is_sharded):
+            averaged |= _averaged_aliases(cluster, averaged)
+        shards = {name: averaged[id(view.parameter)] for name, view in views.items() if id(view.parameter) in averaged}
+        return parts.whole_model(
+            self.model, {name: views[name] for name in shards} if trainable_only else views, call, shards
+        )
 
     def _collect(self, module: nn.Module, tensors: list[torch.Tensor]) -> None:
         tensors += [tensor for tensor in module._parameters.values() if tensor is not None]
@@ -112,14 +126,27 @@ class Tracker:
         if view.parameter.is_meta or view.parameter.is_complex():
             kind = "on the meta device" if view.parameter.is_meta else "complex"
             raise ArgumentError(f"{name} is {kind}, and an EMA needs real values. Materialise or freeze it first.")
-        master = view.master() if self._master_weights else None
+        master = view.checked_master() if self._master_weights else None
         live, old = master or view.shard(), self.entries.get(name)
         if old is None:
             device = self._device or live.values.device
             averages = [live.values.to(device, copy=True).float() for _ in range(self._tracks)]
         else:
             averages = _narrowed(name, old, view, live)
-        return Entry(view, averages, live.start, live.group, live.scheme, master is not None)
+        return Entry(view, averages, live.start, live.groups, live.scheme, master is not None)
+
+
+def _averaged_aliases(cluster: list[torch.Tensor], averaged: dict[int, Shard]) -> dict[int, Shard]:
+    """A frozen tensor that shares memory with a trainable one is trained with it, and so has its average."""
+    frozen = [tensor for tensor in cluster if id(tensor) not in averaged]
+    if len(frozen) in (0, len(cluster)):
+        return {}
+    mirrors = dict(zip(map(id, cluster), aliases.mirror(cluster, torch.float32)[1], strict=True))
+    for tensor in frozen:
+        mirrors[id(tensor)].copy_(tensor.data.cpu())
+    for key in mirrors.keys() & averaged.keys():
+        mirrors[key].copy_(averaged[key].values.cpu().view(mirrors[key].shape))
+    return {id(tensor): Shard(mirrors[id(tensor)].reshape(-1), 0) for tensor in frozen}
 
 
 def _narrowed(name: str, old: Entry, view: View, live: Shard) -> list[torch.Tensor]:

@@ -4,7 +4,8 @@ from accel.nn.functional import attention_mask_func, erf_gelu, one_hot, openai_g
 from accel.nn.init import gather_and_init, init_method_normal, scaled_init_method_normal
 from accel.nn.layers import get_embedding_layer, get_linear_layer
 from accel.nn.mlp import LlamaMLP
-from accel.nn.surgery import init_model, resize_embedding
+from accel.nn.model_init import init_model
+from accel.nn.surgery import resize_embedding
 
 __all__ = [
     "LlamaMLP",

@@ -14,7 +14,9 @@ from accel import sharding
 from accel.errors import ArgumentError, require_int, require_number
 from accel.nn.sampler import standard_normal
 from accel.seeding import host_stream, next_layer_stream
-from accel.sharding.gathering import gathered
+from accel.sharding.gathering import writing
+from accel.sharding.parts import place_of
+from accel.sharding.slices import require_whole
 from accel.sharding.view import View, finish_writes
 from accel.sharding.zero import plain_factories
 
@@ -65,27 +67,39 @@ def gather_and_init(parameter: torch.Tensor, init_method: InitMethod, *, key: st
             "This tensor is computed from a parameter, as a parametrized or a cast weight is, so new values would be "
             "lost. Pass the parameter itself."
         )
-    if not callable(init_method):
-        raise ArgumentError(f"init_method must be a callable such as init_method_normal(0.02), not {init_method!r}.")
+    require_callable("init_method", init_method)
     if not parameter.is_floating_point():
         raise ArgumentError(f"A {parameter.dtype} parameter cannot be initialised. Do it before quantising or casting.")
+    require_whole(view.parameter)
     stream = next_layer_stream(key)
-    if parameter.is_meta:
-        return
-    if isinstance(init_method, _Normal):
+    if not parameter.is_meta:
+        initialise(view, init_method, stream)
+
+
+def require_callable(name: str, init_method: object) -> None:
+    if not callable(init_method):
+        raise ArgumentError(f"{name} must be a callable such as init_method_normal(0.02), not {init_method!r}.")
+
+
+def initialise(view: View, init_method: InitMethod, stream: int) -> None:
+    if isinstance(init_method, _Normal) and view.parameter.is_floating_point():
         with view.editing() as values:
-            init_method._fill(values, stream, view.start)
+            init_method._fill(values, stream, place_of(view).offset + view.start)
         finish_writes([view])
     elif view.is_sharded:
-        with gathered(parameter, write=True) as (whole,):
-            _apply_on_host(init_method, whole.data, stream)
+        with writing([view], [view.holders()]) as (whole,):  # Ranks that are left out draw the same values.
+            _apply_on_host(init_method, whole.data, view, stream)
     else:
         with view.editing() as values:
-            _apply_on_host(init_method, values.view(view.shape), stream)
+            _apply_on_host(init_method, values.view(view.shape), view, stream)
 
 
-def _apply_on_host(init_method: InitMethod, whole: torch.Tensor, stream: int) -> None:
-    scratch = whole.to("cpu", copy=True).to(torch.promote_types(whole.dtype, torch.float32)).contiguous()
+def _apply_on_host(init_method: InitMethod, whole: torch.Tensor, view: View, stream: int) -> None:
+    dtype = torch.promote_types(whole.dtype, torch.float32) if whole.is_floating_point() else whole.dtype
+    place = place_of(view)  # The initialiser must see a stack of experts with the other ranks' experts too.
+    scratch = whole.new_zeros(place.shape, dtype=dtype, device="cpu")
+    own = scratch.view(-1)[place.offset : place.offset + whole.numel()].view(whole.shape)
+    own.copy_(whole.cpu())
     with host_stream(stream), plain_factories(), _one_thread(), torch.no_grad():
         result = init_method(scratch)
     if isinstance(result, torch.Tensor) and result.untyped_storage().data_ptr() != scratch.untyped_storage().data_ptr():
@@ -93,7 +107,7 @@ def _apply_on_host(init_method: InitMethod, whole: torch.Tensor, stream: int) ->
             f"{init_method!r} returned a new tensor, which would be lost. It must fill its argument in place, "
             "as the functions of torch.nn.init do."
         )
-    whole.copy_(scratch.to(whole.dtype))
+    whole.copy_(own.to(whole.dtype))
 
 
 @contextlib.contextmanager

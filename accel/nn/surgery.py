@@ -1,9 +1,7 @@
-"""Changing a model that already exists."""
+"""Changing the size of a layer that already exists."""
 
 from __future__ import annotations
 
-import fnmatch
-from collections.abc import Mapping
 from typing import TypeVar
 
 import torch
@@ -11,61 +9,11 @@ from torch import nn
 
 from accel import sharding
 from accel.errors import ArgumentError, require_int
-from accel.nn.init import InitMethod, gather_and_init, zero_run
-from accel.seeding import next_layer_stream
+from accel.nn.init import InitMethod, gather_and_init
 from accel.sharding.assembly import whole_tensors
-from accel.sharding.view import finish_writes
-from accel.sharding.wrappers import plain_name, strip_wrappers
+from accel.sharding.slices import require_whole
 
 Layer = TypeVar("Layer", bound=nn.Module)
-
-_NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
-
-
-def init_model(
-    model: nn.Module,
-    init_method: InitMethod,
-    *,
-    overrides: Mapping[str, InitMethod | None] | None = None,
-    key: str | int | None = None,
-) -> None:
-    """Initialise a whole model, sharded or not, with each parameter's stream keyed by its name.
-
-    Matrices get ``init_method``; biases and padding rows become zero, and the gains of torch's norms one. Other
-    vectors stay as they are. ``overrides`` maps glob patterns of names to another initialiser, or to None to leave
-    them alone.
-    """
-    model, overrides = strip_wrappers(model), overrides or {}
-    named = {plain_name(name): parameter for name, parameter in model.named_parameters()}
-    for pattern in overrides:
-        if not fnmatch.filter(named, pattern):
-            raise ArgumentError(f"No parameter matches {pattern!r}. Their names look like {list(named)[:3]}.")
-    if meta := [name for name, parameter in named.items() if parameter.is_meta]:
-        raise ArgumentError(
-            f"{meta[0]} is on the meta device. Call model.to_empty(device=accel.get_device()) first. That leaves "
-            "buffers and your own norms' gains unset: refill the former, and name the latter in overrides."
-        )
-    stream = next_layer_stream(key)
-    gains = {id(module.weight) for module in model.modules() if isinstance(module, _NORMS)}
-    paddings = {
-        id(module.weight): module.padding_idx * module.embedding_dim
-        for module in model.modules()
-        if isinstance(module, nn.Embedding) and module.padding_idx is not None
-    }
-    for (name, parameter), view in zip(named.items(), sharding.views(named.values()), strict=True):
-        pattern = next((pattern for pattern in overrides if fnmatch.fnmatchcase(name, pattern)), "")
-        if not parameter.is_floating_point():
-            continue
-        if not pattern and "bias" in name.rpartition(".")[2].split("_"):
-            zero_run(view, 0, view.shape.numel())
-        elif not pattern and id(parameter) in gains:
-            with view.editing() as values:
-                values.fill_(1)
-            finish_writes([view])
-        elif method := overrides[pattern] if pattern else init_method if len(view.shape) > 1 else None:
-            gather_and_init(parameter, method, key=f"{stream}/{name}")
-            if (start := paddings.get(id(parameter))) is not None:
-                zero_run(view, start, start + view.shape[1])
 
 
 def resize_embedding(
@@ -85,6 +33,7 @@ def resize_embedding(
     parameters = [tensor for tensor in (layer.weight, getattr(layer, "bias", None)) if tensor is not None]
     views = [view for view in sharding.views(parameters) if view.shape[0] != num_embeddings]
     for view in views:
+        require_whole(view.parameter)
         view.require_resizable()
     for view, old in zip(views, whole_tensors(views, "nn.resize_embedding", keep=True), strict=True):
         extra = torch.empty((max(0, num_embeddings - len(old)), *old.shape[1:]), dtype=old.dtype, device="cpu")

@@ -13,17 +13,17 @@ from accel.sharding.view import View
 
 def views(parameters: Iterable[torch.Tensor]) -> list[View]:
     """A view of each parameter as it is stored now. Makes no collective call."""
-    shard_of = fsdp.shards_of_unsharded()
-    found: list[View] = []
-    for parameter in parameters:
-        if not isinstance(parameter, torch.Tensor):
+    tensors = list(parameters)
+    for tensor in tensors:
+        if not isinstance(tensor, torch.Tensor):
             raise ArgumentError(
-                f"Expected a parameter, but got a {type(parameter).__name__}. "
+                f"Expected a parameter, but got a {type(tensor).__name__}. "
                 "Pass tensors one by one, as in *model.parameters()."
             )
-        parameter = shard_of.get(id(parameter), parameter)
-        found.append(zero.view_of(parameter) or fsdp.view_of(parameter) or View(parameter))
-    return found
+    zero.refresh()
+    shard_of = fsdp.shards_of_unsharded(tensors)
+    lasting = [shard_of.get(id(tensor), tensor) for tensor in tensors]
+    return [zero.view_of(tensor) or fsdp.view_of(tensor) or View(tensor) for tensor in lasting]
 
 
 def view(parameter: torch.Tensor) -> View:

@@ -1,51 +1,93 @@
-"""How FSDP2 stores parameters: as DTensors cut along their first dimension."""
+"""How FSDP2 stores parameters: as DTensors cut along their first dimension.
+
+Expert parallelism cuts that dimension too, by itself or beneath FSDP2, and so gives the same kind of shard.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import nn
 
-from accel.distributed.team import Team
 from accel.errors import ShardingError
 from accel.sharding.assembly import assemble
+from accel.sharding.internals import private, unknown_version
 from accel.sharding.view import View
+
+_PIPELINE_AXES = ("pp", "pipe", "pipeline", "pipeline_parallel", "stage", "stages")
+
+# By id, since torch refuses to move a DTensor that has a weak reference. A scan per parameter would be quadratic.
+_owners: dict[int, tuple[weakref.ref[Any], weakref.ref[Any], int]] = {}
+
+
+def is_dtensor(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
 
 
 def view_of(parameter: torch.Tensor) -> View | None:
     if getattr(parameter, "_fsdp_flattened", False) or getattr(parameter, "_is_flat_param", False):
         raise ShardingError("accel does not support FSDP1 (FullyShardedDataParallel). Use fully_shard instead.")
-    tensors = sys.modules.get("torch.distributed.tensor")
-    return FullySharded(parameter) if tensors and isinstance(parameter, tensors.DTensor) else None
+    if type(parameter).__name__ == "ShardedTensor":
+        raise ShardingError("accel does not support ShardedTensor, which FSDP1 makes. Use fully_shard instead.")
+    return FullySharded(parameter) if is_dtensor(parameter) else None
 
 
 def _groups() -> Iterator[tuple[Any, Any]]:
     """Every group of parameters that fully_shard has made, with its module's state."""
-    registry = sys.modules.get("torch.distributed._composable_state")
-    for reference in list(registry._module_state_mapping.values()) if registry else ():
-        state = reference()
-        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-        yield from ((state, group) for group in groups if group is not None)
+    package = sys.modules.get("torch.distributed.fsdp")
+    if package is None:
+        return
+    registry = private(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping")
+    for module, reference in list(registry.items()):
+        if isinstance(module, package.FSDPModule) and (state := reference()) is not None:
+            # Newer releases of torch keep a list, with one group for each mesh.
+            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else None
+            for group in [private(state, "_fsdp_param_group")] if groups is None else groups:
+                if group is not None:
+                    yield state, group
 
 
-def _unsharded_groups() -> Iterator[Any]:
-    """After a forward pass with no backward, the root module's parameters are temporary whole copies."""
-    return (group for _, group in _groups() if not group.is_sharded)
+def _known_owner(parameter: torch.Tensor) -> tuple[Any, Any, int] | None:
+    if (found := _owners.get(id(parameter))) is None:
+        return None
+    state, group, index = found[0](), found[1](), found[2]
+    return (state, group, index) if group is not None and group.fsdp_params[index].sharded_param is parameter else None
 
 
-def shards_of_unsharded() -> dict[int, torch.Tensor]:
-    """The lasting parameter behind each temporary copy, by the copy's id."""
-    return {
-        id(copy): entry.sharded_param
-        for group in _unsharded_groups()
-        for entry in group.fsdp_params
-        for copy in (getattr(entry, "_unsharded_param", None), getattr(entry, "_sharded_post_forward_param", None))
-        if copy is not None
-    }
+def _owner(parameter: torch.Tensor) -> tuple[Any, Any, int] | None:
+    """The state and the group that manage a parameter, and its index in the group."""
+    if owner := _known_owner(parameter):
+        return owner
+    for state, group in _groups():
+        references = weakref.ref(state), weakref.ref(group)
+        for index, entry in enumerate(private(group, "fsdp_params")):
+            _owners[id(private(entry, "sharded_param"))] = (*references, index)
+    return _known_owner(parameter)
+
+
+def shards_of_unsharded(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """The lasting parameter behind each temporary copy, by the copy's id.
+
+    After a forward pass with no backward, the root module's parameters are such copies.
+    """
+    if all(not isinstance(tensor, nn.Parameter) or _known_owner(tensor) for tensor in tensors):
+        return {}
+    shards = {}
+    for _, group in _groups():
+        for entry in () if private(group, "is_sharded") else private(group, "fsdp_params"):
+            copies = [getattr(entry, name, None) for name in ("_unsharded_param", "_sharded_post_forward_param")]
+            if all(copy is None for copy in copies):
+                raise unknown_version("FSDP2 has gathered it into a copy that accel cannot find")
+            shards.update({id(copy): entry.sharded_param for copy in copies if copy is not None})
+    return shards
 
 
 class FullySharded(View):
@@ -55,33 +97,45 @@ class FullySharded(View):
 
     def __init__(self, parameter: Any) -> None:
         super().__init__(parameter)
-        self._cut = [axis for axis, placement in enumerate(parameter.placements) if not placement.is_replicate()]
-        if self._cut:
-            mesh, axis, rows = parameter.device_mesh, self._cut[0], self.shape[0] if self.shape else 1
-            self.group = mesh.get_group(axis)
-            self.start = min(rows, -(-rows // mesh.size(axis)) * mesh.get_local_rank(axis)) * math.prod(self.shape[1:])
+        mesh, self._axes = parameter.device_mesh, _cutting_order(parameter)
+        first, rows = 0, self.shape[0] if self.shape else 1
+        for axis in self._axes or ():
+            size = -(-rows // mesh.size(axis))
+            skipped = min(rows, size * mesh.get_local_rank(axis))
+            first, rows = first + skipped, min(size, rows - skipped)
+        self.groups = tuple(mesh.get_group(axis) for axis in reversed(self._axes or ()))
+        self.start, self._count = (number * math.prod(self.shape[1:]) for number in (first, rows))
 
     def is_current(self) -> bool:
         return True
 
     def is_managed(self) -> bool:
-        return True
+        return _owner(self.parameter) is not None
+
+    def is_offloaded(self) -> bool:
+        return bool(self.parameter._local_tensor.is_cpu and self.parameter.device_mesh.device_type != "cpu")
 
     def require_supported(self) -> None:
-        cuts = [self.parameter.placements[axis] for axis in self._cut]
-        if len(cuts) > 1 or any(type(cut).__name__ != "Shard" or cut.dim != 0 for cut in cuts):
+        if self._axes is None:
             raise ShardingError(
-                f"accel does not support a DTensor placed as {self.parameter.placements}, as tensor parallelism makes. "
-                "Shard only along dimension 0 of the parameter, which is fully_shard's default."
+                f"accel does not support a DTensor of shape {tuple(self.shape)} placed as {self.parameter.placements}, "
+                "as tensor parallelism and shard_placement_fn make. Shard only along dimension 0, which is "
+                "fully_shard's default, and evenly if over several axes of the mesh."
+            )
+        if (count := private(self.parameter, "_local_tensor").numel()) != self._count:
+            raise ShardingError(
+                f"This rank holds {count} elements of a DTensor of shape {tuple(self.shape)}, where torch.chunk would "
+                f"give it {self._count}. Shard it with fully_shard or distribute_tensor."
             )
 
     def local(self) -> torch.Tensor:
         return self.parameter._local_tensor.data.view(-1)
 
-    def drop_copies(self) -> None:
-        for group in _unsharded_groups():
-            if any(entry.sharded_param is self.parameter for entry in group.fsdp_params):
-                group.reshard()
+    def drop_copies(self, *, abandoned: bool = False) -> None:
+        if isinstance(self.parameter, nn.Parameter) and (owner := _owner(self.parameter)):
+            group = owner[1]
+            private(group, "wait_for_unshard")()  # A prefetch would deliver the old values.
+            private(group, "_to_sharded")()  # reshard() does nothing after a forward pass that raised.
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[torch.Tensor]:
@@ -90,31 +144,76 @@ class FullySharded(View):
         yield flat.view(self.shape)
 
     def store(self, whole: torch.Tensor) -> None:
-        with self.editing() as values:
-            values.copy_(whole.reshape(-1)[self.start : self.start + len(values)])
-
-    def _owner(self) -> tuple[Any, int]:
-        for state, group in _groups():
-            for index, entry in enumerate(group.fsdp_params):
-                if entry.sharded_param is self.parameter and state._is_root is None:
-                    return group, index
-        raise ShardingError("This parameter's layout is fixed. Under FSDP2, resize before the first forward pass.")
+        self.drop_copies()
+        super().store(whole)
 
     def require_resizable(self) -> None:
         self.require_supported()
-        self._owner()
+        owner = _owner(self.parameter)
+        if owner is None or private(owner[0], "_is_root") is not None or len(self.groups) > 1:
+            raise ShardingError(
+                "This parameter's layout is fixed. Resize before tensor parallelism is applied, and under FSDP2 "
+                "before the first forward pass."
+            )
 
     def replace(self, whole: torch.Tensor) -> None:
-        group, index = self._owner()
-        old, parameter = (
-            group.fsdp_params[index],
-            torch.nn.Parameter(whole.to(group.device), self.parameter.requires_grad),
-        )
-        old._post_load_hook_handle.remove()
-        meshes, policies = (old.mesh_info, old.post_forward_mesh_info), (group.mp_policy, group.offload_policy)
+        _, group, index = _owner(self.parameter)  # type: ignore[misc]
+        old = group.fsdp_params[index]
+        parameter = nn.Parameter(whole.to(group.device), self.parameter.requires_grad)
+        meshes = private(old, "mesh_info"), private(old, "post_forward_mesh_info")
+        policies = private(group, "mp_policy"), private(group, "offload_policy")
+        hook, modules = private(old, "_post_load_hook_handle"), private(old, "_module_info")
         # This shards the new parameter, and puts it into every module that had the old one.
-        group.fsdp_params[index] = type(old)(parameter, old._module_info, *meshes, group.device, None, *policies)
+        group.fsdp_params[index] = type(old)(parameter, modules, *meshes, group.device, None, *policies)
+        hook.remove()
 
-    def teams(self) -> list[Team]:
+    def holders(self) -> tuple[Any, ...]:
         mesh = self.parameter.device_mesh
-        return [Team(mesh.get_group(axis)) for axis in range(mesh.ndim)]
+        return tuple(mesh.get_group(axis) for axis in range(mesh.ndim))
+
+    def route(self, replicas: Any) -> tuple[Any, ...]:
+        mesh = self.parameter.device_mesh
+        if mesh.size() == dist.get_world_size():
+            return self.holders()
+        if replicas is not None:
+            return (*self.holders(), replicas)
+        if not self._has_stage_to_itself():
+            raise ShardingError(
+                f"This DTensor's mesh has {mesh.size()} of the job's {dist.get_world_size()} ranks, as under tensor "
+                "parallelism, and accel cannot tell which others hold a replica. Pass the data-parallel group=."
+            )
+        return self.holders()
+
+    def _has_stage_to_itself(self) -> bool:
+        """Whether the ranks outside the mesh are other pipeline stages, or were kept out of it on purpose."""
+        mesh = self.parameter.device_mesh
+        root = _root_of(mesh)
+        if root.size() == mesh.size():
+            return self.is_managed()
+        stages = [root.size(axis) for axis, name in enumerate(root.mesh_dim_names or ()) if name in _PIPELINE_AXES]
+        return bool(math.prod(stages) * mesh.size() == root.size())
+
+
+def _root_of(mesh: Any) -> Any:
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return private(private(sys.modules[type(mesh).__module__], "_mesh_resources"), "get_root_mesh")(mesh)  # torch < 2.9
+
+
+def _cutting_order(tensor: Any) -> list[int] | None:
+    """The axes of the mesh that cut dimension 0, outermost first. None unless each rank gets one run of rows."""
+    mesh = tensor.device_mesh
+    cuts = {axis: placement for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()}
+    if mesh.get_coordinate() is None or any(getattr(cut, "dim", None) != 0 for cut in cuts.values()):
+        return None
+    plain = [axis for axis, cut in cuts.items() if type(cut).__name__ == "Shard"]
+    # FSDP2 marks its cut as strided when it cuts what another scheme has already cut into `split_factor` parts.
+    strided = [axis for axis, cut in cuts.items() if type(cut).__name__ == "_StridedShard"]
+    parts = math.prod(mesh.size(axis) for axis in plain)
+    if len(plain) + len(strided) != len(cuts) or len(strided) > 1:
+        return None
+    if strided and (cuts[strided[0]].split_factor != parts or strided[0] > min(plain, default=mesh.ndim)):
+        return None
+    if len(cuts) > 1 and tensor.shape[0] % parts:  # Schemes differ in how they spread the remainder.
+        return None
+    return plain + strided

@@ -10,22 +10,29 @@ from torch import nn
 
 from accel import ranks, sharding
 from accel.errors import ArgumentError
-from accel.sharding.assembly import export
+from accel.interrupts import DeferredSignals
+from accel.sharding import aliases, experts, parts, slices
 from accel.sharding.view import View
-from accel.sharding.wrappers import plain_name, strip_wrappers
+from accel.sharding.wrappers import named_tensors, plain_modules, strip_wrappers
 
 
 def count_parameters(model: nn.Module) -> tuple[int, int]:
-    """(trainable, total), counting sharded and quantised weights in full and tied ones once. Makes no collective."""
+    """(trainable, total), with sharded, expert and quantised weights in full and tied ones once. No collective."""
     model = strip_wrappers(model)
     views = sharding.views(model.parameters())
-    trainable = sum(_count(view) for view in views if view.parameter.requires_grad)
-    return trainable, sum(map(_count, views)) + sum(map(_count_packed, model.modules()))
+    trainable = _count_all([view for view in views if view.parameter.requires_grad])
+    return trainable, _count_all(views) + sum(map(_count_packed, model.modules()))
+
+
+def _count_all(views: list[View]) -> int:
+    return sum(map(_count, views)) - aliases.counted_twice(view.parameter for view in views if not view.is_sharded)
 
 
 def _count(view: View) -> int:
     quantised = getattr(view.parameter, "quant_state", None)  # bitsandbytes packs two or more weights per element.
-    return math.prod(getattr(quantised, "shape", None) or view.shape)
+    count = math.prod(getattr(quantised, "shape", None) or slices.whole_shape(view))
+    spread = experts.group_of(view.parameter)
+    return count * spread.size if spread else count
 
 
 def _count_packed(module: Any) -> int:
@@ -53,11 +60,12 @@ def get_trainable_state_dict(
     ``submodule="student"`` selects that part of the model and strips its prefix from the names.
     """
     model = strip_wrappers(model)
-    modules = {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
+    modules = {prefix[:-1]: module for prefix, module in plain_modules(model)}
     if submodule not in modules:
         children = ", ".join(name for name, _ in model.named_children())
         raise ArgumentError(f"The model has no submodule {submodule!r}. Its children are: {children}.")
-    parameters = strip_wrappers(modules[submodule]).named_parameters(remove_duplicate=False)
-    named = {plain_name(name): parameter for name, parameter in parameters if parameter.requires_grad}
+    model, call = strip_wrappers(modules[submodule]), "get_trainable_state_dict"
+    named = {name: each for name, each in named_tensors(model) if isinstance(each, nn.Parameter) and each.requires_grad}
     views = dict(zip(named, sharding.views(named.values()), strict=True))
-    return export(views, "get_trainable_state_dict", all_ranks=all_ranks)
+    with DeferredSignals():
+        return parts.export(parts.whole_model(model, views, call), call, all_ranks=all_ranks)

@@ -10,29 +10,45 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
-from accel import sharding
+from accel import compiled, sharding
 from accel.distributed.team import Team
 from accel.errors import ArgumentError, ShardingError, require_int
-from accel.files import replacing
+from accel.files import replacing, require_replaceable, user_path
+from accel.interrupts import DeferredSignals
 from accel.nested import map_leaves
+from accel.sharding import fsdp, rank_state
 from accel.sharding.assembly import whole_tensors
-from accel.sharding.zero import is_detached_placeholder
+from accel.sharding.zero import is_detached_placeholder, is_partitioned
 
 
 def save(obj: Any, path: str | os.PathLike[str], *, mode: int = 0o600, group: dist.ProcessGroup | None = None) -> None:
     """Write rank 0's ``obj`` atomically, with its tensors whole and on the CPU. Every rank calls, and waits for it.
 
-    A path that ends in ``.safetensors`` takes a flat dict of tensors; any other gets ``torch.save``'s format.
+    A path that ends in ``.safetensors`` takes a flat dict of tensors; any other gets ``torch.save``'s format. State
+    that belongs to one rank, such as a ZeRO optimizer's, is refused.
     """
-    team, found = Team(group, call="save"), []
+    with DeferredSignals():
+        _save(obj, path, mode, Team(group, call="save"))
+
+
+def _save(obj: Any, path: str | os.PathLike[str], mode: int, team: Team) -> None:
     with team.together():
         if require_int("mode", mode) > 0o777:
             raise ArgumentError(f"mode must be permission bits, but is {mode}. Write it in octal, as in 0o644.")
+        target, found = user_path(path), []
+        if team.index == 0:
+            require_replaceable(target)
         map_leaves(obj, (torch.Tensor,), lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
-        views = sharding.views(found)
-        sharded = {id(tensor): view for tensor, view in zip(found, views, strict=True) if view.is_sharded}
-    counts, names = zip(*team.gather_json([len(sharded), Path(path).name]), strict=True)
+        views = dict(zip(map(id, found), sharding.views(found), strict=True))
+        sharded = {key: view for key, view in views.items() if view.is_sharded}
+        for view in sharded.values():
+            view.require_supported()
+        nodes = dict(rank_state.walk(obj)) if team.size > 1 else {}
+        if nodes and team.index == 0:
+            rank_state.refuse_known(nodes, team)
+    counts, names = zip(*team.gather_json([len(sharded), target.name]), strict=True)
     if len(set(names)) > 1:
         raise ArgumentError(
             f"The ranks passed different names, such as {sorted(set(names))[:2]}, but only rank 0 writes. "
@@ -40,12 +56,16 @@ def save(obj: Any, path: str | os.PathLike[str], *, mode: int = 0o600, group: di
         )
     if len(set(counts)) > 1:
         raise ShardingError("Only some ranks passed sharded parameters to save(). Every rank must pass the same ones.")
+    rank_state.refuse_differing(nodes, team)
     wholes = dict(zip(sharded, whole_tensors(list(sharded.values()), "save", keep=team.index == 0), strict=False))
     copies: dict[Any, torch.Tensor] = {}
 
     def on_host(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) in wholes or tensor.is_cpu or tensor.is_meta:
-            return wholes.get(id(tensor), tensor)
+        if id(tensor) in wholes:
+            return wholes[id(tensor)]
+        if tensor.is_cpu or tensor.is_meta:
+            # Engines hang their own objects on a parameter, and pickle would follow them.
+            return tensor.detach() if type(tensor) is nn.Parameter and _has_engines_marks(tensor) else tensor
         identity = (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype)  # Keeps ties.
         if identity not in copies:
             copies[identity] = tensor.detach().cpu()
@@ -53,7 +73,19 @@ def save(obj: Any, path: str | os.PathLike[str], *, mode: int = 0o600, group: di
 
     with team.together():
         if team.index == 0:
-            _write(map_leaves(obj, (torch.Tensor,), on_host), Path(path), mode)
+            _write(_with_plain_keys(map_leaves(obj, (torch.Tensor,), on_host)), target, mode)
+
+
+def _has_engines_marks(parameter: torch.Tensor) -> bool:
+    return any(callable(mark) or type(mark).__module__.startswith("deepspeed") for mark in vars(parameter).values())
+
+
+def _with_plain_keys(obj: Any) -> Any:
+    """Changes the dicts in place, since they are copies of the user's."""
+    for _, node in list(rank_state.walk(obj)):
+        if isinstance(node, dict):
+            compiled.remove_prefix(node)
+    return obj
 
 
 def _write(obj: Any, path: Path, mode: int) -> None:
@@ -61,8 +93,9 @@ def _write(obj: Any, path: Path, mode: int) -> None:
         _PlaceholderCheck(nowhere).dump(obj)
     with replacing(path, mode) as temporary:
         if path.suffix != ".safetensors":
-            # Gaudi's lazy mode defaults to a protocol that torch.load(weights_only=True) rejects.
-            torch.save(obj, temporary, pickle_protocol=2)
+            with temporary.open("wb") as file:  # Given a name instead, torch would not say why a write failed.
+                # Gaudi's lazy mode defaults to a protocol that torch.load(weights_only=True) rejects.
+                torch.save(obj, file, pickle_protocol=2)
         elif isinstance(obj, Mapping) and all(isinstance(value, torch.Tensor) for value in obj.values()):
             from safetensors.torch import save_file
 
@@ -86,14 +119,14 @@ class _PlaceholderCheck(pickle.Pickler):
     """Reaches tensors wherever pickling would, inside modules and other objects too."""
 
     def persistent_id(self, value: Any) -> int | None:
-        if isinstance(value, torch.nn.Module):  # Its engine's hooks would fail first, and less helpfully.
-            for parameter in value.parameters():
-                self.persistent_id(parameter)
+        if isinstance(value, nn.Module):  # Its engine's hooks would fail first, and less helpfully.
+            for view in sharding.views(value.parameters()):
+                self.persistent_id(view.parameter)
         if not isinstance(value, torch.Tensor):
             return None
         if value.is_meta:
             raise ShardingError("A tensor on the meta device has no values to save. Materialise the model first.")
-        if is_detached_placeholder(value) or sharding.view(value).is_sharded:
+        if is_detached_placeholder(value) or is_partitioned(value) or fsdp.view_of(value):
             raise ShardingError(
                 "This holds a sharded parameter's empty placeholder, as a model and its state_dict() do under ZeRO-3. "
                 "Nothing was written. Save model.state_dict(keep_vars=True) or accel.get_trainable_state_dict(model)."

@@ -3,60 +3,58 @@
 from __future__ import annotations
 
 import contextlib
-import gc
-import itertools
-import sys
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.weak import WeakIdKeyDictionary
 
-from accel.distributed.team import Team
 from accel.errors import ShardingError
+from accel.sharding import masters
+from accel.sharding.internals import LiveInstances, deepspeed_module, private, unknown_version
 from accel.sharding.view import Shard, View
 
-_hidden_masters = WeakIdKeyDictionary()
+_PARTITIONING = "runtime.zero.partition_parameters"
+_slots = masters.Slots()
+_prefetches = LiveInstances("runtime.zero.partitioned_param_coordinator", "InflightParamRegistry")
+_engines = LiveInstances("runtime.engine", "DeepSpeedEngine")
+
+
+def refresh() -> None:
+    """Call before a run of ``view_of``, to learn of new engines."""
+    _slots.refresh()
 
 
 def view_of(parameter: torch.Tensor) -> View | None:
     if hasattr(parameter, "ds_id"):
         return Partitioned(parameter)
-    if hasattr(parameter, "_hp_mapping"):
-        return Replicated(parameter)
-    return Unpartitioned(parameter) if _has_hidden_master(parameter) else None
+    if slot := _slots.get(parameter):
+        return Replicated(parameter, slot)
+    if getattr(parameter, "_hp_mapping", None) is not None and getattr(parameter, "_zero_optimizer", None):
+        raise unknown_version("a ZeRO optimizer has marked it, but does not list it")
+    if hasattr(parameter, "ds_tensor"):
+        raise unknown_version("it has a ZeRO-3 shard but no ds_id")
+    return Released(parameter) if hasattr(parameter, "_hp_mapping") else None
+
+
+def is_partitioned(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "ds_id")
 
 
 def is_detached_placeholder(tensor: torch.Tensor) -> bool:
     """``.data``, ``state_dict()`` and ``deepcopy`` drop a placeholder's attributes, leaving its shape to know it by."""
-    module = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
-    any_partitioned = module is not None and getattr(module.Init, "param_id", 1) > 0
-    return any_partitioned and tensor.shape == (0,) and tensor.is_floating_point() and not hasattr(tensor, "ds_id")
-
-
-def _has_hidden_master(parameter: torch.Tensor) -> bool:
-    """Without ZeRO, the 16-bit optimizers leave no mark on a parameter, so they have to be found in memory."""
-    if parameter.element_size() != 2 or not parameter.requires_grad:
+    if tensor.shape != (0,) or not tensor.is_floating_point() or hasattr(tensor, "ds_id"):
         return False
-    in_an_engine = getattr(sys.modules.get("deepspeed.utils.debug"), "param_names", ())
-    if parameter not in _hidden_masters and parameter in in_an_engine:
-        _hidden_masters[parameter] = None
-        for found in gc.get_objects():
-            if type(found).__name__ in ("FP16_Optimizer", "FP16_UnfusedOptimizer"):
-                for number, group in enumerate(getattr(found, "fp16_groups", ())):
-                    offsets = itertools.accumulate((member.numel() for member in group), initial=0)
-                    for index, (member, offset) in enumerate(zip(group, offsets, strict=False)):
-                        _hidden_masters[member] = weakref.ref(found), number, index, offset
-    return _hidden_masters.get(parameter) is not None
+    module = deepspeed_module(_PARTITIONING)
+    return module is not None and private(module.Init, "param_id") > 0
 
 
 @contextlib.contextmanager
 def plain_factories() -> Iterator[None]:
     """Inside zero.Init, torch.randn and its kind use the accelerator's device and dtype. Not in this block."""
-    module: Any = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
-    patched = getattr(getattr(module, "top_level_context", None), "patched", False)
+    module = deepspeed_module(_PARTITIONING)
+    context = module and private(module, "top_level_context")
+    patched = context and private(context, "patched")
     if patched:
         module.shutdown_init_context()
     try:
@@ -66,43 +64,42 @@ def plain_factories() -> Iterator[None]:
             module.restore_init_context()
 
 
-class Unpartitioned(View):
-    """Stage 0 in 16 bits: every rank has the whole parameter, and a whole fp32 copy."""
+class Released(View):
+    """Plain again, though it keeps the marks of a ZeRO-1/2 engine that no longer exists."""
 
-    scheme = "DeepSpeed"
+    def is_current(self) -> bool:
+        return not hasattr(self.parameter, "ds_id")
+
+
+class Replicated(View):
+    """Stages 0 to 2: whole on every rank. The optimizer's fp32 copy is whole in stage 0, and otherwise cut up."""
+
+    def __init__(self, parameter: torch.Tensor, slot: masters.Slot) -> None:
+        super().__init__(parameter)
+        self._slot = slot
+        self.scheme = "ZeRO-1/2" if slot.lists.process_groups else "DeepSpeed"
+
+    def is_current(self) -> bool:
+        return self._slot.optimizer() is not None and not hasattr(self.parameter, "ds_id")
 
     def is_managed(self) -> bool:
         return True
 
     def master(self) -> Shard | None:
-        reference, group, index, offset = _hidden_masters[self.parameter]
-        if (optimizer := reference()) is None:
-            return None
-        if hasattr(optimizer, "fp32_groups"):
-            return Shard(optimizer.fp32_groups[group][index].data.view(-1), 0, None)
-        return Shard(optimizer.fp32_groups_flat[group].data[offset : offset + self.shape.numel()], 0, None)
+        return self._slot.master(self.shape.numel())
+
+    def checked_master(self) -> Shard | None:
+        if (master := self.master()) is not None:
+            self._slot.check(self, master)
+        return master
+
+    def holders(self) -> tuple[Any, ...]:
+        group = self._slot.process_group
+        return () if group is None else (group,)
 
 
-class Replicated(View):
-    """Stages 1 and 2: whole on every rank, while the optimizer's copy is cut into fragments."""
-
-    scheme = "ZeRO-1/2"
-    parameter: Any
-
-    def is_current(self) -> bool:
-        return True
-
-    def is_managed(self) -> bool:
-        return True
-
-    def master(self) -> Shard:
-        mapping, group = self.parameter._hp_mapping, self.parameter._dp_group
-        if mapping is None:
-            return Shard(torch.empty(0, dtype=torch.float32, device=self.parameter.device), 0, group)
-        return Shard(mapping.hp_fragment.data, mapping.lp_fragment_address.start, group)
-
-    def teams(self) -> list[Team]:
-        return [Team(self.parameter._dp_group)]
+class _Pin:
+    """Stands among a parameter's active modules for an accel block that is using it whole."""
 
 
 class Partitioned(View):
@@ -114,12 +111,14 @@ class Partitioned(View):
 
     def __init__(self, parameter: Any) -> None:
         super().__init__(parameter)
-        self.shape = torch.Size(parameter.ds_shape)
-        self.group = parameter.ds_process_group or dist.group.WORLD
-        size = -(-parameter.ds_numel // dist.get_world_size(self.group))
-        self.start = min(size * dist.get_rank(self.group), parameter.ds_numel)
-        self._count = min(size, parameter.ds_numel - self.start)
-        self._padded = self._count != size
+        self.shape = torch.Size(private(parameter, "ds_shape"))
+        group, self._replicas = private(parameter, "ds_process_group") or dist.group.WORLD, ()
+        if mics := getattr(parameter, "comm", None):  # MiCS shards within small groups, and replicates across them.
+            group, self._replicas = private(mics, "param_shard_group"), (private(mics, "param_repli_group"),)
+        self.groups, self._ranks = (group,), dist.get_world_size(group)
+        self._size = -(-self.shape.numel() // self._ranks)
+        self.start = min(self._size * dist.get_rank(group), self.shape.numel())
+        self._count = min(self._size, self.shape.numel() - self.start)
 
     def is_current(self) -> bool:
         return bool(self.parameter.ds_shape == self.shape)
@@ -128,52 +127,94 @@ class Partitioned(View):
         return self._optimizer is not None
 
     def is_trained(self) -> bool:
-        return self.is_managed() and self._optimizer.get_param_id(self.parameter) in self._optimizer.grad_position
+        return self._position() is not None
+
+    def is_offloaded(self) -> bool:
+        return bool(self.parameter.ds_tensor.is_cpu and not self.parameter.is_cpu)
 
     @property
     def _optimizer(self) -> Any:
         return getattr(self.parameter, "_z3_optimizer", None)
 
+    def _position(self) -> list[int] | None:
+        """The number of the optimizer's flat buffer, and the shard's offset in it."""
+        if (optimizer := self._optimizer) is None:
+            return None
+        return private(optimizer, "grad_position").get(private(optimizer, "get_param_id")(self.parameter))
+
     def require_supported(self) -> None:
-        stored = self.parameter.ds_tensor
-        if getattr(stored, "final_location", None) == "nvme" or self.parameter.nvme_swapper is not None:
+        stored = private(self.parameter, "ds_tensor")
+        if private(stored, "final_location") == "nvme" or private(self.parameter, "nvme_swapper") is not None:
             layout, remedy = "parameter offload to NVMe", 'Set offload_param.device to "cpu"'
-        elif self.parameter.ds_zero_param_process_group is not None:
+        elif private(self.parameter, "ds_zero_param_process_group") is not None:
             layout, remedy = "ZeRO++ secondary shards", "Set zero_hpz_partition_size to 1"
         elif getattr(stored, "ds_quant_scale", None) is not None:
             layout, remedy = "ZeRO++ quantised shards", "Turn zero_quantized_nontrainable_weights off"
+        elif stored.shape != (self._size,):
+            raise unknown_version(
+                f"{self._ranks} shards of shape {tuple(stored.shape)} do not add up to shape {tuple(self.shape)}"
+            )
         else:
             return
         raise ShardingError(f"accel cannot work on shards under {layout}. {remedy}.")
 
+    def require_writable(self, *, lasting: bool = True) -> None:
+        super().require_writable(lasting=lasting)
+        for engine in _engines.find() if self.is_managed() else ():
+            # Its C++ side keeps gathered parameters from step to step. Older releases have one of the two methods.
+            compiled = getattr(engine, "is_deepcompile_active", None) or getattr(engine, "is_deepcompile_enabled", bool)
+            if vars(engine).get("optimizer") is self._optimizer and compiled():
+                raise ShardingError("accel cannot edit ZeRO-3 shards under DeepCompile. Turn compile.deepcompile off.")
+
     def local(self) -> torch.Tensor:
         stored = self.parameter.ds_tensor
-        return stored[: self._count] if self._padded else stored
+        return stored if self._count == self._size else stored[: self._count]
 
     def master(self) -> Shard | None:
-        optimizer = self._optimizer
-        if optimizer is None or not self.parameter.requires_grad:
+        if (position := self._position()) is None:
             return None
-        if optimizer.swap_optimizer:
+        if private(self._optimizer, "swap_optimizer"):
             raise ShardingError('accel cannot reach fp32 weights on NVMe. Set offload_optimizer.device to "cpu".')
         # safe_get_local_fp32_param() would wait for the device, and copy an offloaded shard.
-        position = optimizer.grad_position.get(optimizer.get_param_id(self.parameter))
-        if position is None:
+        flat = private(self._optimizer, "fp32_partitioned_groups_flat")[position[0]].data
+        return Shard(flat[position[1] : position[1] + self._count], self.start, self.groups, self.scheme)
+
+    def checked_master(self) -> Shard | None:
+        if self._optimizer is None and self.parameter.requires_grad:
+            self._require_no_optimizer()
+        if (position := self._position()) is None:
             return None
-        flat = optimizer.fp32_partitioned_groups_flat[position[0]].data
-        return Shard(flat[position[1] : position[1] + self._count], self.start, self.group, self.scheme)
+        masters.require_known(self._optimizer)
+        master = self.master()
+        if master is None or len(master.values) != self._count:
+            raise unknown_version("its fp32 copy has another size")
+        flats = private(self._optimizer, "fp16_partitioned_groups_flat")  # Emptied by offload_states().
+        masters.check_position(self, master, self.local(), flats[position[0]] if flats else None, position[1])
+        return master
+
+    def _require_no_optimizer(self) -> None:
+        """The mark is how accel finds the fp32 copy, so without it an edit would be lost at the next step."""
+        if hasattr(self.parameter, "_z3_optimizer"):  # Set to None by engine.destroy().
+            return
+        for optimizer in masters.optimizers.find():
+            if self.parameter.ds_id in getattr(optimizer, "grad_position", ()) and hasattr(optimizer, "fp16_groups"):
+                raise unknown_version("a ZeRO-3 optimizer lists it, but has not marked it")
 
     def _finish_prefetch(self) -> None:
-        in_flight = self._optimizer.module.ds_inflight_param_registry if self._optimizer else {}
-        if self.parameter in in_flight:
-            in_flight.pop(self.parameter).wait()
+        # The registries are looked for, since Intel's fork has two and an engine with no optimizer leaves no mark.
+        for registry in _prefetches.find() if self.parameter.ds_status.name == "INFLIGHT" else ():
+            if self.parameter in registry:
+                registry.pop(self.parameter).wait()
         if self.parameter.ds_status.name == "INFLIGHT":
             raise ShardingError("ZeRO-3 is still fetching this parameter. Call engine.empty_partition_cache() first.")
 
-    def drop_copies(self) -> None:
+    def drop_copies(self, *, abandoned: bool = False) -> None:
         # Small "persistent" parameters stay whole between steps, beside their shard.
         self._finish_prefetch()
-        if self.parameter.ds_active_sub_modules:
+        users = private(self.parameter, "ds_active_sub_modules")
+        if abandoned:
+            users -= {user for user in users if not isinstance(user, _Pin)}
+        if users:
             raise ShardingError(
                 "This ZeRO-3 parameter is in use as a whole, so its shard cannot be replaced. "
                 "Do this outside accel.gathered() and outside the forward and backward passes."
@@ -183,25 +224,26 @@ class Partitioned(View):
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[torch.Tensor]:
-        parameter, pin = self.parameter, object()
+        parameter, pin = self.parameter, _Pin()
         self._finish_prefetch()
         was_whole = parameter.ds_status.name == "AVAILABLE"
         if not was_whole:
             parameter.all_gather()
         parameter.ds_active_sub_modules.add(pin)  # Or a forward pass inside the block would release it.
+        users = set(parameter.ds_active_sub_modules)
         try:
             yield parameter
         except BaseException:
-            was_whole = False  # Drop a half-made edit.
+            was_whole = False  # Drop a half-made edit,
+            parameter.ds_active_sub_modules.intersection_update(users)  # even if a forward pass stopped half-way.
             raise
         finally:
             parameter.ds_active_sub_modules.discard(pin)
             if not was_whole and not parameter.ds_active_sub_modules:
                 parameter.partition()
 
-    def store(self, whole: torch.Tensor) -> None:
-        self.local().copy_(whole.data.reshape(-1)[self.start : self.start + self._count])
-        super().store(whole)
+    def held_copy(self) -> torch.Tensor | None:
+        return self.parameter.data if self.parameter.ds_active_sub_modules else None
 
     def replace(self, whole: torch.Tensor) -> None:
         self.drop_copies()
@@ -211,5 +253,5 @@ class Partitioned(View):
         parameter.ds_status = type(parameter.ds_status).AVAILABLE
         parameter.partition(has_been_updated=True)
 
-    def teams(self) -> list[Team]:
-        return [Team(self.group)]
+    def holders(self) -> tuple[Any, ...]:
+        return (*self.groups, *self._replicas)

@@ -117,7 +117,7 @@ class Source:
             status = self.path.stat()
             if not status.st_mode & 0o222 or not os.access(self.path, os.W_OK):
                 raise FileError("The file is read-only, so it was not fixed.", "Make it writable, or use --diff.")
-            with replacing(self.path, stat.S_IMODE(status.st_mode)) as temporary:
+            with replacing(self.path.resolve(), stat.S_IMODE(status.st_mode)) as temporary:
                 temporary.write_bytes(self.data)
                 with contextlib.suppress(OSError, AttributeError):  # Root in a container must not take the file over.
                     os.chown(temporary, status.st_uid, status.st_gid)

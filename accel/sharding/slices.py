@@ -1,0 +1,52 @@
+"""Parameters that look whole but are one rank's slice, as tensor parallelism makes them without DTensors."""
+
+from __future__ import annotations
+
+import torch
+
+from accel import ranks
+from accel.errors import ShardingError
+from accel.sharding.internals import deepspeed_module, private
+from accel.sharding.view import View
+
+_AUTOTP_LAYOUT = "ds_autotp_universal_checkpoint_meta"
+
+
+def sliced_by(parameter: torch.Tensor) -> str | None:
+    """The name of the scheme, if this is surely a slice."""
+    if hasattr(parameter, "ds_optim_param") and parameter.dim() == 1:
+        scheme = "DeepSpeed's base_weight_sharding"
+    elif layout := getattr(parameter, _AUTOTP_LAYOUT, None):
+        scheme = None if layout.get("replicated") else "DeepSpeed's AutoTP"
+    else:
+        scheme = "DeepSpeed's AutoTP" if getattr(parameter, "ds_is_replaced_module", False) else None
+    return scheme if scheme and ranks.world_size() > 1 else None
+
+
+def require_whole(parameter: torch.Tensor, name: str = "This parameter") -> None:
+    if scheme := sliced_by(parameter):
+        raise ShardingError(
+            f"{name} is this rank's slice under {scheme}, a form of tensor parallelism that accel cannot put together. "
+            "Do this before deepspeed.initialize(), or export with the engine's save_16bit_model()."
+        )
+
+
+def whole_shape(view: View) -> torch.Size:
+    """Newer releases of AutoTP record the shape that a slice was cut from."""
+    if shape := getattr(view.parameter, _AUTOTP_LAYOUT, {}).get("logical_shape"):
+        return torch.Size(shape)
+    require_whole(view.parameter)
+    return view.shape
+
+
+def may_be_slice(parameter: torch.Tensor) -> bool:
+    """Megatron marks parallel weights and experts whether or not they are spread, so only their values can tell."""
+    return bool(getattr(parameter, "tensor_model_parallel", False)) or getattr(parameter, "allreduce", True) is False
+
+
+def deepspeed_has_slices() -> bool:
+    """Whether DeepSpeed runs with tensor or pipeline parallelism in this process."""
+    groups = deepspeed_module("utils.groups")
+    if groups is None:
+        return False
+    return private(groups, "mpu") is not None or getattr(groups, "_TENSOR_MODEL_PARALLEL_GROUP", None) is not None

@@ -1,0 +1,112 @@
+"""Edits of many parameters on many ranks that either finish everywhere or leave everything as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from accel.distributed.agreement import Agreement
+from accel.interrupts import DeferredSignals
+from accel.sharding.view import View, finish_writes
+from accel.transfers import copy_into
+
+_ATTEMPTS = 3
+
+
+@contextlib.contextmanager
+def transaction(call: str, signatures: Mapping[Any, str]) -> Iterator[Transaction]:
+    """Unless the block gets as far as ``commit()`` on every rank of some groups, undo it and raise on all of them.
+
+    ``signatures`` is that of ``Agreement``. Signals wait, so that they cannot get the ranks' collectives out of step.
+    """
+    with DeferredSignals() as signals:
+        edit = Transaction(Agreement(call, signatures), signals)
+        try:
+            yield edit
+        except BaseException as error:
+            try:
+                edit.roll_back()
+            finally:
+                edit.agreement.report(error)
+            raise
+
+
+class Transaction:
+    def __init__(self, agreement: Agreement, signals: DeferredSignals) -> None:
+        self.agreement, self._signals = agreement, signals
+        self._undo: list[Callable[[], object]] = []
+        self._views: list[View] = []
+
+    def on_roll_back(self, step: Callable[[], object]) -> None:
+        """``step`` may be run more than once."""
+        self._undo.append(step)
+
+    def back_up(self, view: View, *, lasting: bool = True, device: torch.device | str = "cpu") -> None:
+        view.require_writable(lasting=lasting)
+        self._views.append(view)
+        master = view.master() if lasting else None
+        for tensor in (view.held_copy(), master and master.values):
+            if tensor is not None:
+                self.on_roll_back(functools.partial(copy_into, tensor, tensor.to(device, copy=True)))
+        data = None if view.is_sharded else view.parameter.data
+        self.on_roll_back(functools.partial(_restore, view, data, view.local().to(device, copy=True)))
+
+    def write(
+        self, updates: Iterable[tuple[View, torch.Tensor]], *, lasting: bool = True, backup_beside: bool = False
+    ) -> None:
+        """Overwrite each view's shard. Its backup goes to the host, or to the device of its new values."""
+        failure = None
+        for view, new in updates:  # These may come from collectives, so a rank that has failed still takes them all.
+            if failure is None:
+                try:
+                    view.require_writable(lasting=lasting)
+                    view.drop_copies()
+                    self.back_up(view, lasting=lasting, device=new.device if backup_beside else "cpu")
+                    self.on_roll_back(functools.partial(view.drop_copies, abandoned=True))
+                    with view.editing(lasting=lasting) as values:
+                        copy_into(values, new)
+                except BaseException as error:
+                    failure = error
+        if failure is not None:
+            raise failure
+        finish_writes(self._views)
+
+    def user_code(self) -> contextlib.AbstractContextManager[None]:
+        """A block that signals may interrupt."""
+        return self._signals.allowed()
+
+    def confirm(self, *, last: bool = False) -> None:
+        """Raise unless every rank has got this far without a failure or a signal."""
+        with self._signals.allowed():
+            pass
+        self.agreement.confirm(last=last)
+
+    def commit(self) -> None:
+        self.confirm(last=True)
+        self._undo, self._views = [], []
+
+    def roll_back(self) -> None:
+        """Undo the edits, last first, which also suits parameters that share memory. No failure stops the rest."""
+        failures: list[BaseException] = []
+        steps, self._undo = [functools.partial(finish_writes, self._views), *self._undo], []
+        for step in reversed(steps):
+            for _ in range(_ATTEMPTS):
+                try:
+                    step()
+                    break
+                except BaseException as error:
+                    failures.append(error)
+        self._views = []
+        if failures:
+            raise failures[0]
+
+
+def _restore(view: View, data: torch.Tensor | None, old: torch.Tensor) -> None:
+    if data is not None and view.parameter.shape != data.shape:
+        view.parameter.data = data
+    with view.overwriting() as values:
+        copy_into(values, old)
