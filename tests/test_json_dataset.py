@@ -256,7 +256,7 @@ def assert_holds(loaded, value):
 )
 def test_what_is_loaded_is_what_json_loads_gives(tmp_path, records, weight, layout, style, encoding, newline, padding):
     records = [{}] * padding + [{**record, "weight": weight} for record in records]
-    path = tmp_path / "data.json"
+    path = tmp_path / ("data.jsonl" if layout == "lines" else "data.json")
     path.write_text(LAYOUTS[layout](records, **style), encoding, newline=newline)
     dataset = accel.hf.load_json_dataset(path, tmp_path, field="data" if layout == "field" else None)
     expected = json.loads(json.dumps(records))
