@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import re
+from pathlib import Path
 
 from accel.errors import ArgumentError
 
@@ -19,7 +21,29 @@ def job_id() -> int | None:
 def step_id() -> int | None:
     """The number of the ``srun`` step that this process runs in, as a task or as the descendant of one."""
     step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID") or ""
-    return int(step) if step.isdigit() and int(step) < _FIRST_SPECIAL_STEP else None
+    is_step = step.isdigit() and int(step) < _FIRST_SPECIAL_STEP
+    return int(step) if is_step and not _in_batch_script() else None
+
+
+def _in_batch_script() -> bool:
+    """A job that a task submitted, as when a run queues its successor, inherits the variables of that task's step."""
+    return _step_daemon_title() == f"slurmstepd: [{job_id()}.batch]"
+
+
+@functools.cache
+def _step_daemon_title() -> str | None:
+    """The title of the nearest ancestor that is Slurm's step daemon. A container may hide it."""
+    process = os.getppid()
+    while process:
+        try:
+            title = Path(f"/proc/{process}/cmdline").read_text(errors="replace").partition("\0")[0].strip()
+            status = Path(f"/proc/{process}/stat").read_text(errors="replace")
+        except OSError:
+            return None
+        if title.startswith("slurmstepd:"):
+            return title
+        process = int(status.rpartition(")")[2].split()[1])  # After the name come the state and the parent.
+    return None
 
 
 def started_by_srun() -> bool:
@@ -76,7 +100,7 @@ def job_nodes() -> list[str]:
 
 def step_nodes() -> list[str]:
     """Sorted by name, so the first node need not be that of task 0."""
-    return _nodes("SLURM_STEP_NODELIST")
+    return [] if _in_batch_script() else _nodes("SLURM_STEP_NODELIST")
 
 
 def _nodes(variable: str) -> list[str]:

@@ -92,6 +92,13 @@ def test_two_runs_of_open_mpi_on_one_machine_use_different_ports():
     assert forked_jobs(code, {"both": ranks})["both"] == ["2", "2", "20", "20"]
 
 
+def test_ranks_of_different_runs_do_not_form_a_group():
+    common = f"OMPI_COMM_WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()}"
+    ranks = [f"{common} OMPI_COMM_WORLD_RANK={rank} PMIX_NAMESPACE=run{rank}" for rank in range(2)]
+    outputs = forked_jobs("import accel; accel.init_distributed(timeout=1.5)", {"job": ranks})["job"]
+    assert all("could not meet the others" in output for output in outputs)
+
+
 def test_a_port_in_use_is_reported_at_once():
     with socket.create_server(("127.0.0.1", 0)) as other:
         rank_0 = f"RANK=0 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={other.getsockname()[1]}"

@@ -6,11 +6,12 @@ that MASTER_ADDR ends up naming rank 0's node.
 
 import os
 import re
+import sys
 
 import pytest
 
 import accel
-from support import forked_jobs
+from support import forked_jobs, parse_variables, run
 
 JOB = os.getpid()  # Ports derive from it, so simultaneous test runs keep apart.
 REPORT = """
@@ -37,7 +38,7 @@ def batch_script(nodes, tasks, per_node):
 def step(job_nodes, nodes, per_node, *tasks):
     """Each task is its node's name, SLURM_NODEID, SLURM_LOCALID and SLURM_GTIDS."""
     common = (
-        f"SLURM_JOB_ID={JOB} SLURM_JOB_NODELIST={job_nodes} SLURM_STEP_ID=0 SLURM_STEP_NODELIST={nodes} "
+        f"SLURM_JOB_ID={JOB} SLURM_JOB_NODELIST={job_nodes} SLURM_STEP_ID=1 SLURM_STEP_NODELIST={nodes} "
         f"SLURM_NTASKS={len(tasks)} SLURM_STEP_NUM_TASKS={len(tasks)} "
         f"SLURM_STEP_TASKS_PER_NODE={per_node} SLURM_TASKS_PER_NODE={per_node}"
     )
@@ -85,7 +86,7 @@ LAYOUTS = {
         AS_ARBITRARY,
     ),
     "srun -m arbitrary --mpi=pmi2": (
-        [f"{task} PMI_JOBID={JOB}.0 PMI_RANK={rank} PMI_SIZE=3" for rank, task in enumerate(ARBITRARY)],
+        [f"{task} PMI_JOBID={JOB}.1 PMI_RANK={rank} PMI_SIZE=3" for rank, task in enumerate(ARBITRARY)],
         AS_ARBITRARY,
     ),
     "heterogeneous job": (HETEROGENEOUS, ["0 0 1 4 n3", "1 0 2 4", "2 1 2 4", "3 0 1 4"]),
@@ -93,6 +94,10 @@ LAYOUTS = {
     "Open MPI on some of the nodes": (open_mpi(*((daemon, 0, 1) for daemon in DAEMONS_ELSEWHERE)), ON_N2_AND_N3),
     "MPICH in sbatch": (mpich((DAEMONS[0], 0, 2), (DAEMONS[0], 1, 2), (DAEMONS[1], 0, 1)), TWO_AND_ONE),
     "MPICH on some of the nodes": (mpich(*((daemon, 0, 1) for daemon in DAEMONS_ELSEWHERE)), ON_N2_AND_N3),
+    "MPICH in a job that a task on n3 submitted": (
+        mpich(*((f"{daemon} SLURM_STEP_NODELIST=n3", 0, 1) for daemon in DAEMONS)),
+        ["0 0 1 2 n1", "1 0 1 2"],
+    ),
     # Not recorded: a PMI launcher that, like Open MPI, leaves its own node out of the step.
     "PMI outside the step": (mpich((BATCH, 0, 2), (BATCH, 1, 2), (DAEMON_ON_N2, 0, 1)), TWO_AND_ONE),
 }
@@ -125,7 +130,9 @@ def test_a_rank_0_that_nobody_would_find_fails_at_once(launched, variables, mess
 
 
 def test_every_form_of_node_list_is_understood(launched):
-    task = f"{DAEMONS[0]} RANK=0 WORLD_SIZE=4 SLURMD_NODENAME=here SLURM_JOB_NODELIST=127.0.[0-1].[7-9,12],127.0.0.20"
+    task = (
+        f"{DAEMONS[0]} RANK=0 WORLD_SIZE=4 SLURMD_NODENAME=127.0.0.9 SLURM_JOB_NODELIST=127.0.[0-1].[7-9,12],127.0.0.20"
+    )
     for node in ("127.0.0.7", "127.0.1.8", "127.0.1.12", "127.0.0.20"):
         launched(f"{task} MASTER_ADDR={node}")
         with pytest.raises(accel.DistributedError, match="is another node"):
@@ -143,3 +150,11 @@ def test_processes_spawned_by_one_task_do_not_share_its_local_rank(tmp_path):
     """
     children = [on_loopback(f"{DAEMON_ON_N2} CHILD={child}") for child in range(2)]
     assert forked_jobs(code, {"job": children})["job"] == ["0 2", "1 2"]
+
+
+@pytest.mark.parametrize(("daemon", "world_size"), [(f"{JOB}.batch", 1), (f"{JOB}.1", 2)], ids=["script", "task"])
+def test_a_batch_script_submitted_by_a_task_is_not_a_task(daemon, world_size):
+    """It inherits every variable of the old step, so only the title of Slurm's daemon above it tells."""
+    script = f"{sys.executable} -c 'import accel; print(accel.world_size())'; true"
+    command = ["bash", "-c", 'exec -a "$0" bash -c "$1"', f"slurmstepd: [{daemon}]", script]
+    assert run(command, **parse_variables(on_loopback(DAEMONS[0]))).stdout == f"{world_size}\n"

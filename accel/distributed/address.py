@@ -59,6 +59,11 @@ def store_location(place: Placement, placeholder_port: str | None) -> StoreLocat
     return StoreLocation([Address(host, job_port if mpirun_spans_nodes else step_port)], place.rank == 0)
 
 
+def run_name(place: Placement) -> str | None:
+    """The launcher's name for this run, which all its ranks share."""
+    return os.environ.get("PMIX_NAMESPACE") if place.launcher == "Open MPI" else None
+
+
 def _given_host(place: Placement) -> str | None:
     """MASTER_ADDR, unless the other nodes of a scheduler's job could not reach it."""
     host = os.environ.get("MASTER_ADDR") or None
@@ -83,15 +88,22 @@ def _location_under_mpirun(place: Placement, job_port: int, step_port: int) -> S
             f"The job has {place.world_size} processes that may span nodes, but MASTER_ADDR is "
             f"{os.environ.get('MASTER_ADDR') or 'unset'}. {_REMEDY}"
         )
+    if in_job and not set(slurm.step_nodes()) <= set(slurm.job_nodes()):
+        in_step = []  # MPICH passes on the step variables that this job inherited from the one that submitted it.
+    if in_step and job_port == step_port and run_name(place) is None:
+        in_job = []  # Nothing would tell this run's store from another's on the job's first node.
+    candidates = list(dict.fromkeys(in_step + in_job))
     if place.rank != 0:
-        return StoreLocation(list(dict.fromkeys(in_step + in_job)), is_host=False)
-    if in_step and os.environ.get("SLURM_NODEID", "0") == "0":
-        return StoreLocation(in_step, is_host=True)
+        return StoreLocation(candidates, is_host=False)
     node = _known_node(place)
-    if in_job and node in (None, in_job[0].host):
-        return StoreLocation(in_job, is_host=True)
+    if node is None and os.environ.get("SLURM_NODEID", "0") == "0":
+        node = candidates[0].host
+    for address in candidates:
+        if address.host == node:
+            return StoreLocation([address], is_host=True)
     raise DistributedError(
-        f"Rank 0 runs on {node}, but the other ranks will look for it on {(in_step + in_job)[0].host}. {_REMEDY}"
+        f"Rank 0 runs on {node or 'another node'}, but the other ranks will look for it on {candidates[0].host}. "
+        f"{_REMEDY}"
     )
 
 
@@ -100,7 +112,8 @@ def _known_node(place: Placement) -> str | None:
     if _short_host_name() in slurm.job_nodes():
         return _short_host_name()
     # MPICH, for one, copies SLURMD_NODENAME from mpirun's node to all the others.
-    return slurm.this_node() if place.launcher in ("environment", "Open MPI") else None
+    is_reliable = place.launcher in ("environment", "Open MPI") and slurm.this_node() in slurm.job_nodes()
+    return slurm.this_node() if is_reliable else None
 
 
 def _short_host_name() -> str:
@@ -120,8 +133,8 @@ def _ports(place: Placement, placeholder: str | None) -> tuple[int, int]:
         if not (given.isascii() and given.isdigit()) or not 0 < int(given) <= 65535:
             raise ArgumentError(f"MASTER_PORT={given!r} must be a port number from 1 to 65535. Correct or unset it.")
         return int(given), int(given)
-    # Open MPI names each run. Between nodes outside Slurm, a firewall may leave only the usual port open.
-    run = os.environ.get("PMIX_NAMESPACE") if place.launcher == "Open MPI" else None
+    # Between nodes outside Slurm, a firewall may leave only the usual port open.
+    run = run_name(place)
     if run and (job is not None or place.local_world_size == place.world_size):
         port = _derived_port(zlib.crc32(run.encode()))
         return port, port

@@ -34,12 +34,15 @@ class Exchange(NamedTuple):
     answer_all: Callable[[list[Any]], list[Any]]  # Runs on the leader. Both lists are in rank order.
 
 
-def meet(location: StoreLocation, exchange: Exchange, timeout: timedelta) -> tuple[dist.Store, Any]:
-    """Return an empty store that the ranks share, and this rank's answer. Sets MASTER_ADDR and MASTER_PORT."""
+def meet(location: StoreLocation, run: str | None, exchange: Exchange, timeout: timedelta) -> tuple[dist.Store, Any]:
+    """Return a store of the ranks' own, and this rank's answer. Sets MASTER_ADDR and MASTER_PORT.
+
+    Ranks with different ``run`` names never mix, even if they reach the same store.
+    """
     deadline = time.monotonic() + timeout.total_seconds()
     while True:
         try:
-            store = _connect(location, exchange.size, deadline)
+            store = dist.PrefixStore(run or "", _connect(location, exchange.size, deadline))
             own_store, answer = _lead(store, exchange) if location.is_host else _follow(store, exchange)
         except (RuntimeError, TimeoutError) as error:
             if location.is_host or time.monotonic() + _PAUSE_SECONDS >= deadline:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from accel import deepspeed_agreement, ranks, slurm
 from accel.device import bound_index, get_backend, get_device, has_card_of_its_own
-from accel.distributed.address import StoreLocation, store_location
+from accel.distributed.address import StoreLocation, run_name, store_location
 from accel.distributed.lifetime import shut_down_at_exit
 from accel.distributed.rendezvous import Exchange, meet, meet_on_store
 from accel.errors import ArgumentError, DeviceError, require_number
@@ -61,7 +61,7 @@ def _meet_other_ranks(place: Placement, timeout: timedelta) -> dist.Store:
     if location.hosted_by_node:
         location = _stores_elsewhere.get(_meeting_variables(), location)
     exchange = Exchange(ranks.rank(), ranks.world_size(), _introduction(with_card=True), _answer_ranks)
-    store, answer = meet(location, exchange, timeout)
+    store, answer = meet(location, run_name(place), exchange, timeout)
     _accept(answer, place)
     if location.hosted_by_node:  # Whatever reads MASTER_ADDR next expects to find rank 0 there.
         os.environ["MASTER_ADDR"] = answer["node_of_rank_0"]
