@@ -159,6 +159,7 @@ def test_lists_of_text_and_columns_in_a_field_load_as_in_datasets(load, tmp_path
     assert records == Dataset.from_json(str(tmp_path / "data.json"), cache_dir=str(tmp_path), field=field).to_list()
 
 
+@needs_mixed_types
 def test_a_whole_table_never_loads_as_one_record(load):
     import pandas
 
