@@ -8,9 +8,12 @@ import accel
 from engines import (
     SCHEMES,
     Training,
+    Watching,
     assert_close,
+    averaged,
     batch,
     building,
+    fill,
     no_collectives,
     reference_history,
     small_model,
@@ -19,19 +22,6 @@ from engines import (
 from support import BACKENDS
 
 everywhere = pytest.mark.accel(*BACKENDS, ranks=[1, 2, 3])
-
-
-def averaged(history, decays):
-    average = history[0]
-    for state, decay in zip(history[1:], decays, strict=True):
-        average = {name: decay * average[name] + (1 - decay) * state[name] for name in state}
-    return average
-
-
-def fill(model, value):
-    with accel.gathered(*model.parameters(), write=True) as wholes:
-        for whole in wholes:
-            whole.fill_(value)
 
 
 @everywhere
@@ -265,3 +255,67 @@ def test_channels_last_weights_rebound_buffers_and_edits_while_applied():
             fill(model, 0.0)
     assert torch.equal(model[0].weight, 3 * start)
     assert not model[1].running_mean.any()
+
+
+class Calibrated(nn.Linear):
+    scale = 1
+
+    def get_extra_state(self):
+        return {"scale": self.scale}
+
+    def set_extra_state(self, state):
+        self.scale = state["scale"]
+
+
+def test_extra_state_is_exported_copied_and_restored():
+    model, loaded, copied = (nn.Sequential(Calibrated(2, 2)) for _ in range(3))
+    ema, model[0].scale = accel.EMA(model), 7
+    loaded.load_state_dict(ema.full_state_dict())
+    ema.copy_to(copied)
+    with ema.applied():
+        model[0].scale = 9
+    assert [each[0].scale for each in (model, loaded, copied)] == [7, 7, 7]
+
+
+def test_an_ema_may_be_built_in_inference_mode():
+    layer = nn.Linear(1, 1, bias=False)
+    fill(layer, 0.0)
+    with torch.inference_mode():
+        ema = accel.EMA(layer, 0.5)
+    assert drive(ema, layer, [1, 1]) == 0.75
+
+
+@pytest.mark.accel("hpu", "hpu-lazy")
+def test_gaudi_gets_no_python_number_that_changes_from_step_to_step():
+    student, teacher, half = (accel.to_device(nn.Linear(1, 1, bias=False)) for _ in range(3))
+    for model in (student, teacher, half.bfloat16()):
+        fill(model, 0.0)
+    emas, numbers = [accel.EMA(student, warmup=True), accel.PowerEMA(student)], []
+    for ema in emas:
+        ema.update()  # PowerEMA's first step is a copy.
+    fill(student, 1.0)
+    for beta in (0.5, 0.75):
+        with Watching() as watched:
+            for ema in emas:
+                ema.update()
+            accel.moving_average(student, teacher, beta)
+            accel.moving_average(student, half, beta)
+        numbers.append([value for _, arguments in watched.calls for value in arguments if isinstance(value, float)])
+    assert numbers[0] == numbers[1]
+    assert teacher.weight.item() == half.weight.item() == 1 - 0.5 * 0.75
+    assert emas[0].full_state_dict()["weight"].item() == pytest.approx(1 - 3 / 12 * 4 / 13)
+
+
+@pytest.mark.accel("hpu", ranks=2)
+@pytest.mark.parametrize("scheme", ["plain", "zero3"])
+def test_nothing_is_copied_from_gaudi_into_a_slice_of_a_host_tensor(scheme):
+    model = Training.of_small_model(scheme).model
+    ema, before = accel.EMA(model, 0.5, device="cpu"), weights(model)
+    fill(model, 1.0)
+    with Watching() as watched:
+        ema.update()
+        state = ema.full_state_dict(all_ranks=True)
+    copies = [arguments[:2] for name, arguments in watched.calls if name == "copy_"]
+    assert copies
+    assert not [target for target, source in copies if target.is_cpu and target.storage_offset() and not source.is_cpu]
+    assert_close(state, {name: (value + 1) / 2 for name, value in before.items()})

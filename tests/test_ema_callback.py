@@ -2,9 +2,8 @@ import pytest
 import torch
 
 import accel
-from engines import assert_close, weights, zero_config
+from engines import assert_close, averaged, weights, zero_config
 from support import BACKENDS
-from test_ema import averaged
 
 
 def tiny_gpt2():

@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 import accel
-from engines import Training, assert_close, reference_history, small_model, weights
+from engines import Training, assert_close, averaged, fill, reference_history, small_model, weights
 from support import BACKENDS, FIXTURES
-from test_ema import averaged, fill
 
 
 def trained(scheme, steps=2, **options):
@@ -24,9 +23,10 @@ def trained(scheme, steps=2, **options):
 
 @pytest.mark.accel(*BACKENDS, ranks=[1, 2, 3])
 @pytest.mark.parametrize("scheme", ["plain", "zero3", "fsdp2"])
-def test_version_1_checkpoint_from_three_ranks_opens_on_any_layout(scheme):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_version_from_three_ranks_opens_on_any_layout(scheme, version):
     ema = accel.EMA(Training.of_small_model(scheme).model)
-    ema.load(FIXTURES / "ema-v1")
+    ema.load(FIXTURES / f"ema-v{version}")
     assert ema.steps == 2
     assert_close(ema.full_state_dict(all_ranks=True), averaged(reference_history(2), [0.5] * 2))
 
@@ -66,7 +66,7 @@ DAMAGE = {
     "missing": lambda folder: last_shard(folder).unlink(),
     "no manifest": lambda folder: (folder / "manifest.json").unlink(),
     "half a manifest": lambda folder: os.truncate(folder / "manifest.json", 99),
-    "newer": lambda folder: edit_manifest(folder, lambda manifest: manifest.update(version=2)),
+    "newer": lambda folder: edit_manifest(folder, lambda manifest: manifest.update(version=3)),
     "gap": lambda folder: edit_manifest(folder, lambda manifest: manifest["pieces"]["0.weight"].pop(1)),
     "shape": lambda folder: edit_manifest(folder, lambda manifest: manifest["shapes"].update({"0.weight": [7, 5]})),
     "extra": lambda folder: edit_manifest(folder, lambda manifest: manifest["shapes"].update(other=[1])),
@@ -85,6 +85,33 @@ def test_a_bad_checkpoint_is_refused_on_every_rank_with_nothing_changed(damage, 
         ema.load(folder)
     assert ema.steps == 1
     assert_close(ema.full_state_dict(all_ranks=True), before, 0)
+
+
+def swap_starts(manifest):
+    first, second, _ = manifest["pieces"]["0.weight"]
+    first["start"], second["start"] = second["start"], first["start"]
+
+
+@pytest.mark.accel("cpu", ranks=3)
+@pytest.mark.parametrize("edit", [swap_starts, lambda saved: saved.update(steps=6), lambda saved: saved.pop("crc32")])
+def test_a_manifest_that_was_edited_is_noticed(edit, shared_tmp_path):
+    ema = trained("zero3")
+    ema.save(shared_tmp_path)
+    with accel.rank_0_first():
+        if accel.is_rank_0():
+            edit_manifest(shared_tmp_path, edit)
+    with pytest.raises(accel.StateError, match="damaged"):
+        ema.load(shared_tmp_path)
+
+
+@pytest.mark.accel("cpu", ranks=2)
+def test_ranks_never_load_different_checkpoints(shared_tmp_path):
+    ema = accel.EMA(small_model())
+    for rank in range(2):
+        ema.save(shared_tmp_path / str(rank))
+        ema.update()
+    with pytest.raises(accel.StateError, match="different checkpoints"):
+        ema.load(shared_tmp_path / str(accel.rank()))
 
 
 def test_a_crash_at_any_point_of_a_save_leaves_a_whole_checkpoint(tmp_path):
@@ -108,7 +135,7 @@ def test_a_crash_at_any_point_of_a_save_leaves_a_whole_checkpoint(tmp_path):
             break
     assert seen == sorted(seen)
     assert (seen.count(1.0) > 5, seen[-1]) == (True, 2.0)
-    assert len(list(tmp_path.glob("shards-*"))) == 1
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def die_at_call(point):

@@ -38,7 +38,22 @@ def test_an_edit_in_read_mode_raises_on_every_rank_and_is_dropped(scheme, edit):
     assert_close(weights(training.model), before, 0)
 
 
-@pytest.mark.parametrize("scheme", SHARDED)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_edit_in_read_mode_is_noticed_though_it_keeps_every_sum(dtype):
+    weight = accel.to_device((torch.arange(4096) % 251).view(512, 8).to(dtype))
+    with pytest.raises(accel.ShardingError, match="write=True"), accel.gathered(weight):
+        weight.data[:4].copy_(weight[:4].flip(0))
+    with pytest.raises(accel.ShardingError, match="write=True"), accel.gathered(weight):
+        weight.data[70, 3] *= 1 + torch.finfo(dtype).eps
+
+
+def test_ranks_that_pass_different_parameters_are_told_so():
+    weight = accel.to_device(torch.ones(1 + accel.rank()))
+    with pytest.raises(accel.DistributedError, match="other parameters"), accel.gathered(weight, write=True):
+        pass
+
+
+@pytest.mark.parametrize("scheme", ["plain", "zero2", *SHARDED])
 def test_a_failure_on_one_rank_reaches_all_and_writes_nothing(scheme):
     model = Training.of_small_model(scheme).model
     before = weights(model)

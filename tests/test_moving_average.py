@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import accel
-from engines import Training, assert_close, no_collectives, reference_history, weights
+from engines import Training, assert_close, averaged, no_collectives, reference_history, weights
 from support import BACKENDS
-from test_ema import averaged
 
 
 @pytest.mark.accel(*BACKENDS, ranks=[1, 3])

@@ -8,7 +8,7 @@ from torch import nn
 import accel
 from accel.nn import get_embedding_layer, get_linear_layer, init_method_normal, init_model, resize_embedding
 from engines import SHARDED, Training, assert_close, building, no_collectives, shard_with_fsdp2, small_model, weights
-from support import BACKENDS
+from support import BACKENDS, FIXTURES
 
 two = pytest.mark.accel(*BACKENDS, ranks=2)
 three = pytest.mark.accel(*BACKENDS, ranks=3)
@@ -85,7 +85,7 @@ def test_a_lora_adapter_saved_under_zero3_reloads_to_equal_outputs(shared_tmp_pa
 
 def test_a_submodule_is_selected_and_its_prefix_stripped():
     pair = nn.ModuleDict({"student": torch.compile(small_model()), "student2": small_model(1)})
-    assert_close(accel.get_trainable_state_dict(pair, submodule="student"), small_model().state_dict(), 0)
+    assert_close(accel.get_trainable_state_dict(pair, submodule="student"), small_model().cpu().state_dict(), 0)
     with pytest.raises(ValueError, match="student, student2"):
         accel.get_trainable_state_dict(pair, submodule="pupil")
 
@@ -213,3 +213,18 @@ def test_what_only_other_ranks_hold_is_never_dropped_silently(shared_tmp_path):
         assert_close(export(all_ranks=True), stage.state_dict(), 0)
     with pytest.raises(ValueError, match="only rank 0 writes"):
         accel.save(0, shared_tmp_path / f"rng-{accel.rank()}.pt")
+
+
+@pytest.mark.accel("cpu")
+def test_a_fabric_wrapper_is_seen_through_and_its_version_1_checkpoints_open():
+    fabric = pytest.importorskip("lightning_fabric").Fabric(accelerator="cpu", devices=1)
+    model = small_model()
+    wrapped = fabric.setup(model)
+    assert accel.unwrap_model(wrapped) is model
+    assert_close(accel.get_trainable_state_dict(wrapped), model.state_dict(), 0)
+    assert_close(accel.EMA(nn.Sequential(wrapped)).full_state_dict(), nn.Sequential(model).state_dict(), 0)
+    from_folder, from_dict = accel.EMA(wrapped), accel.EMA(wrapped)
+    from_folder.load(FIXTURES / "ema-v1-fabric")
+    from_dict.load_state_dict(torch.load(FIXTURES / "ema-state-v1-fabric.pt"))
+    for ema in (from_folder, from_dict):
+        assert_close(ema.full_state_dict(), small_model(1).state_dict(), 0)

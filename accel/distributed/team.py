@@ -138,7 +138,7 @@ def _rest_length(head: bytes) -> int:
 
 def whole_value(value: Any) -> Any:
     """What a distributed tensor, such as FSDP2's gradient norm, stands for. Collective unless it is replicated."""
-    return value.detach().full_tensor() if isinstance(value, torch.Tensor) and hasattr(value, "full_tensor") else value
+    return value.detach().full_tensor() if hasattr(value, "full_tensor") else value
 
 
 def tensor_bytes(tensor: torch.Tensor) -> bytes:

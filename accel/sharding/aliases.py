@@ -22,7 +22,8 @@ def memory_of(tensor: torch.Tensor) -> Hashable | None:
 
 def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return int(tensor.storage_offset()) * tensor.element_size(), (tensor.storage_offset() + extent) * tensor.itemsize
+    first = int(tensor.storage_offset())
+    return first * tensor.itemsize, (first + extent) * tensor.itemsize
 
 
 def overlapping(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:

@@ -111,7 +111,7 @@ def _join(
     return [Shard(values, span[0], shard.groups[1:]) for values, span, shard in zip(joined, spans, shards, strict=True)]
 
 
-def _span(runs: Sequence[Sequence[int]]) -> tuple[int, int]:
+def _span(runs: Sequence[list[int]]) -> tuple[int, int]:
     """The start and length of runs laid end to end. The length is -1 if they overlap or leave a gap."""
     filled = sorted(run for run in runs if run[1])
     first = position = filled[0][0] if filled else 0

@@ -39,6 +39,7 @@ def walk(value: Any, path: str = "obj") -> Iterator[tuple[str, Any]]:
     """Every mapping and tensor in nested containers and modules, with an expression that reaches it."""
     if isinstance(value, (Mapping, torch.Tensor)):
         yield path, value
+    children: list[tuple[str, Any]] = []
     if isinstance(value, nn.Module):
         children = [(f".{name}", parameter) for name, parameter in value.named_parameters()]
     elif isinstance(value, (Mapping, list, tuple)):
@@ -46,8 +47,6 @@ def walk(value: Any, path: str = "obj") -> Iterator[tuple[str, Any]]:
         children = [(f"[{key!r}]", item) for key, item in items if not isinstance(item, (int, float, str))]
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         children = [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    else:
-        children = []
     for step, child in children:
         yield from walk(child, path + step)
 

@@ -14,6 +14,7 @@ _AUTOTP_LAYOUT = "ds_autotp_universal_checkpoint_meta"
 
 def sliced_by(parameter: torch.Tensor) -> str | None:
     """The name of the scheme, if this is surely a slice."""
+    scheme: str | None
     if hasattr(parameter, "ds_optim_param") and parameter.dim() == 1:
         scheme = "DeepSpeed's base_weight_sharding"
     elif layout := getattr(parameter, _AUTOTP_LAYOUT, None):

@@ -92,7 +92,8 @@ class Transaction:
     def roll_back(self) -> None:
         """Undo the edits, last first, which also suits parameters that share memory. No failure stops the rest."""
         failures: list[BaseException] = []
-        steps, self._undo = [functools.partial(finish_writes, self._views), *self._undo], []
+        steps, self._undo = self._undo, []
+        steps.insert(0, functools.partial(finish_writes, self._views))
         for step in reversed(steps):
             for _ in range(_ATTEMPTS):
                 try:

@@ -26,7 +26,7 @@ def refresh() -> None:
 
 
 def view_of(parameter: torch.Tensor) -> View | None:
-    if hasattr(parameter, "ds_id"):
+    if is_partitioned(parameter):
         return Partitioned(parameter)
     if slot := _slots.get(parameter):
         return Replicated(parameter, slot)
@@ -38,7 +38,8 @@ def view_of(parameter: torch.Tensor) -> View | None:
 
 
 def is_partitioned(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "ds_id")
+    """The optimizer's flat fp32 buffers have a ``ds_id`` too, but are ordinary tensors."""
+    return hasattr(tensor, "ds_id") and (isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "ds_shape"))
 
 
 def is_detached_placeholder(tensor: torch.Tensor) -> bool:
@@ -112,7 +113,8 @@ class Partitioned(View):
     def __init__(self, parameter: Any) -> None:
         super().__init__(parameter)
         self.shape = torch.Size(private(parameter, "ds_shape"))
-        group, self._replicas = private(parameter, "ds_process_group") or dist.group.WORLD, ()
+        group = private(parameter, "ds_process_group") or dist.group.WORLD
+        self._replicas: tuple[Any, ...] = ()
         if mics := getattr(parameter, "comm", None):  # MiCS shards within small groups, and replicates across them.
             group, self._replicas = private(mics, "param_shard_group"), (private(mics, "param_repli_group"),)
         self.groups, self._ranks = (group,), dist.get_world_size(group)
