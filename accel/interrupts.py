@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import signal
 import threading
 from collections.abc import Iterator
@@ -14,22 +15,31 @@ _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
-class DeferredSignals:
-    """In this block, Python's signal handlers wait. Each signal that arrived is handled when the block ends."""
+class Uninterrupted:
+    """In this block, Python's signal handlers wait. Each signal that arrived is handled when the block ends.
+
+    The garbage collector waits too. A few short-lived objects per parameter would set off full collections, each of
+    which takes as long as the work on thousands of parameters.
+    """
 
     def __init__(self) -> None:
         self._handlers: dict[int, Any] = {}
         self._pending: dict[int, FrameType | None] = {}
+        self._was_collecting = False
 
-    def __enter__(self) -> DeferredSignals:
+    def __enter__(self) -> Uninterrupted:
         if threading.current_thread() is threading.main_thread():  # Handlers run in no other.
             for number in _SIGNALS:
                 if number not in self._handlers and callable(handler := signal.getsignal(number)):
                     self._handlers[number] = handler
                     signal.signal(number, self._pending.__setitem__)
+        self._was_collecting = gc.isenabled()
+        gc.disable()
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._was_collecting:
+            gc.enable()
         handlers = dict(self._handlers)
         for number in handlers:
             signal.signal(number, self._handlers.pop(number))

@@ -74,6 +74,7 @@ class RecordUploads(TorchFunctionMode):
 
 def test_a_batch_goes_to_a_gpu_from_a_pinned_copy_without_blocking(monkeypatch):
     monkeypatch.setattr("accel.device._device", torch.device("cuda", 0))
+    monkeypatch.setattr(type(accel.get_backend()), "uploads_from_pinned_memory", True, raising=False)
     text = torch.tensor([[5, 0, 6]])
     with RecordUploads() as recorder:
         batch = get_batch({"text": text, "pad_mask": [[1, 1, 0]]})

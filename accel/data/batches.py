@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel.data.masks import get_ltor_masks_and_position_ids, require_eod, require_padding_mask, require_tokens
-from accel.device import get_device
+from accel.device import get_backend, get_device
 from accel.distributed.broadcast import broadcast_from
 from accel.distributed.team import Team
 from accel.errors import ArgumentError, require_choice, require_int
@@ -89,7 +89,7 @@ def get_generation_batch(
 def _upload(tensor: Tensor) -> Tensor:
     """Move to the device. A plain copy to a GPU would wait for all the work that the last step queued."""
     device = get_device()
-    if device.type != "cuda" or not tensor.is_cpu:
+    if not get_backend().uploads_from_pinned_memory or not tensor.is_cpu:
         return tensor.to(device)
     # Not pin_memory(): it returns a pinned tensor itself, which the caller may refill before the copy has run.
     staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)

@@ -11,7 +11,7 @@ from accel import ranks
 from accel.distributed.agreement import Agreement
 from accel.distributed.rollcall import going_first
 from accel.distributed.team import Team
-from accel.interrupts import DeferredSignals
+from accel.interrupts import Uninterrupted
 
 
 def barrier(*, group: dist.ProcessGroup | None = None) -> None:
@@ -28,7 +28,7 @@ def rank_0_first(*, per_node: bool = False) -> Iterator[None]:
     waiting ranks raise.
     """
     # Agreement connects the ranks now: HCCL allows them only minutes to join its first collective.
-    with DeferredSignals() as signals, Agreement("rank_0_first", {None: ""}) as agreement:
+    with Uninterrupted() as signals, Agreement("rank_0_first", {None: ""}) as agreement:
         leads = ranks.is_local_rank_0() if per_node else ranks.is_rank_0()
         if leads:
             with signals.allowed(), going_first():

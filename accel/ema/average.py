@@ -21,7 +21,7 @@ from accel.ema.schedule import Exponential, Schedule
 from accel.ema.tracking import Tracker
 from accel.errors import AccelError, ShardingError, require_choice, require_int, require_number
 from accel.files import user_path
-from accel.interrupts import DeferredSignals
+from accel.interrupts import Uninterrupted
 from accel.sharding import experts, parts
 from accel.sharding.view import swapped
 from accel.sharding.wrappers import modules_with_extra_state, strip_wrappers
@@ -89,17 +89,19 @@ class EMA:
     def applied(self) -> Iterator[None]:
         """Swap the averages into the model for a block, then restore its state dict bit for bit."""
         self._require_live("applied()")
-        try:
-            self._applied = True
-            with swap.swapped_in(self._tracker.model, self._tracker.refresh()):
-                yield
-        finally:
-            self._applied = False
+        with Uninterrupted() as signals:
+            try:
+                self._applied = True
+                with swap.swapped_in(self._tracker.model, self._tracker.refresh(), signals):
+                    yield
+            finally:
+                self._applied = False
 
     def copy_to(self, model: nn.Module) -> None:
         """Make ``model``, this one or another with its names and any sharding, the averaged model for good."""
         self._require_live("copy_to()")
-        swap.copy_into_model(self._tracker, self._extra_state(), strip_wrappers(model))
+        with Uninterrupted() as signals:
+            swap.copy_into_model(self._tracker, self._extra_state(), strip_wrappers(model), signals)
 
     def full_state_dict(self, *, all_ranks: bool = False, trainable_only: bool = False) -> dict[str, torch.Tensor]:
         """A state dict for the plain model, on the CPU. Every rank calls; rank 0 gets it, unless ``all_ranks``.
@@ -107,7 +109,7 @@ class EMA:
         ``trainable_only`` leaves out what is not averaged, such as the frozen base of a LoRA model.
         """
         call, extra = "EMA.full_state_dict", {} if trainable_only else self._extra_state()
-        with DeferredSignals():
+        with Uninterrupted():
             model = self._tracker.averaged_model(call, trainable_only=trainable_only)
             tensors = parts.export(model, call, all_ranks=all_ranks)
         return {**tensors, **to_device(extra, device="cpu")} if tensors else {}
@@ -132,14 +134,14 @@ class EMA:
 
     def save(self, folder: str | os.PathLike[str], *, group: dist.ProcessGroup | None = None) -> None:
         """Write each rank's shards to a folder that all ranks share, replacing its checkpoint atomically."""
-        with DeferredSignals():
+        with Uninterrupted():
             team = Team(group, call="EMA.save")
             checkpoint.write(user_path(folder), self._tracker, self._schedule, self._steps, team)
 
     def load(self, folder: str | os.PathLike[str], *, group: dist.ProcessGroup | None = None) -> None:
         """Read what ``save()`` wrote under any world size, sharding and backend, or raise on all ranks."""
         self._require_live("load()")
-        with DeferredSignals():
+        with Uninterrupted():
             team = Team(group, call="EMA.load")
             namings = checkpoint.namings(self._tracker, team)
             with team.together():
@@ -149,7 +151,7 @@ class EMA:
             self._adopt(averages, saved.steps)
 
     def _adopt(self, averages: Mapping[str, list[torch.Tensor]], steps: int) -> None:
-        with DeferredSignals():
+        with Uninterrupted():
             for name, entry in self._tracker.entries.items():
                 for average, new in zip(entry.averages, averages[name], strict=True):
                     average.copy_(new)

@@ -14,7 +14,7 @@ from torch import nn
 from accel import sharding
 from accel.ema.tracking import Entry, Tracker
 from accel.errors import ArgumentError
-from accel.interrupts import DeferredSignals
+from accel.interrupts import Uninterrupted
 from accel.sharding import parts
 from accel.sharding.assembly import aligned
 from accel.sharding.slices import sliced_by
@@ -30,9 +30,9 @@ def _groups(views: Iterable[View], shards: Iterable[Shard]) -> dict[Any, str]:
 
 
 @contextlib.contextmanager
-def swapped_in(model: nn.Module, entries: list[Entry]) -> Iterator[None]:
+def swapped_in(model: nn.Module, entries: list[Entry], signals: Uninterrupted) -> Iterator[None]:
     call, shards = "EMA.applied", [entry.shard(0) for entry in entries]
-    with transaction(call, _groups((entry.view for entry in entries), shards)) as edit:
+    with transaction(call, _groups((entry.view for entry in entries), shards), signals) as edit:
         _back_up_buffers(model, edit)
         _back_up_extra_state(modules_with_extra_state(model).values(), edit)
         averages = ((entry.view, aligned(entry.shard(0), entry.view, call)) for entry in entries)
@@ -70,14 +70,13 @@ def _takes_extra_state(module: nn.Module) -> bool:
     return type(module).set_extra_state is not nn.Module.set_extra_state
 
 
-def copy_into_model(tracker: Tracker, extra: Mapping[str, Any], model: nn.Module) -> None:
+def copy_into_model(tracker: Tracker, extra: Mapping[str, Any], model: nn.Module, signals: Uninterrupted) -> None:
     call, named = "EMA.copy_to", dict(named_tensors(model))
-    with DeferredSignals():
-        sources = tracker.averaged_model(call)
-        targets = parts.whole_model(model, dict(zip(named, sharding.views(named.values()), strict=True)), call)
+    sources = tracker.averaged_model(call)
+    targets = parts.whole_model(model, dict(zip(named, sharding.views(named.values()), strict=True)), call)
     both = [*sources.values(), *targets.values()]
     groups = _groups((part.view for part in both if part.view), (part.shard_of_whole() for part in both))
-    with transaction(call, groups) as edit:
+    with transaction(call, groups, signals) as edit:
         _require_same_architecture(sources, targets)
         modules = {name: module for name, module in modules_with_extra_state(model).items() if name in extra}
         _back_up_extra_state(modules.values(), edit)

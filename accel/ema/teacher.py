@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from accel import sharding
 from accel.errors import ArgumentError, require_int, require_number
-from accel.interrupts import DeferredSignals
+from accel.interrupts import Uninterrupted
 from accel.runtime import full_precision
 from accel.seeding import derive_seed
 from accel.sharding.aliases import overlapping
@@ -53,7 +53,7 @@ def moving_average(
         teacher.require_writable()
     step = None if step is None else require_int("step", step)
     pairs = {id(teacher.parameter): (student, teacher) for student, teacher in zip(students, teachers, strict=True)}
-    with DeferredSignals():
+    with Uninterrupted():
         _move(list(pairs.values()), weight, step)
 
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from accel import sharding
 from accel.distributed.team import Team
 from accel.errors import ShardingError
+from accel.interrupts import Uninterrupted
 from accel.sharding import experts, slices
 from accel.sharding.comparison import fingerprint, first_that_differs
 from accel.sharding.transaction import transaction
@@ -67,7 +68,11 @@ def writing(views: Sequence[View], routes: Sequence[Route], replicas: Any = None
     signatures = _signatures(views, routes, write=True)
     if any(experts.group_of(view.parameter) for view in views):
         signatures.setdefault(replicas, "")  # The other experts' ranks must learn of a failure too.
-    with transaction("gathered", signatures) as edit, contextlib.ExitStack() as stack:
+    with (
+        Uninterrupted() as signals,
+        transaction("gathered", signatures, signals) as edit,
+        contextlib.ExitStack() as stack,
+    ):
         _require_replicas(views, routes)
         for view in views:
             edit.back_up(view)
@@ -121,7 +126,12 @@ def _state(whole: torch.Tensor) -> tuple[Any, ...]:
 @contextlib.contextmanager
 def _reading(views: Sequence[View]) -> Iterator[list[torch.Tensor]]:
     routes = [view.holders() if view.is_sharded else () for view in views]
-    with transaction("gathered", _signatures(views, routes, write=False)) as edit, contextlib.ExitStack() as stack:
+    signatures = _signatures(views, routes, write=False)
+    with (
+        Uninterrupted() as signals,
+        transaction("gathered", signatures, signals) as edit,
+        contextlib.ExitStack() as stack,
+    ):
         wholes = [stack.enter_context(view.whole()) for view in views]
         before = list(map(_state, wholes))
         with edit.user_code():

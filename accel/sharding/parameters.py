@@ -10,7 +10,7 @@ from torch import nn
 
 from accel import ranks, sharding
 from accel.errors import ArgumentError
-from accel.interrupts import DeferredSignals
+from accel.interrupts import Uninterrupted
 from accel.sharding import aliases, experts, parts, slices
 from accel.sharding.view import View
 from accel.sharding.wrappers import named_tensors, plain_modules, strip_wrappers
@@ -67,5 +67,5 @@ def get_trainable_state_dict(
     model, call = strip_wrappers(modules[submodule]), "get_trainable_state_dict"
     named = {name: each for name, each in named_tensors(model) if isinstance(each, nn.Parameter) and each.requires_grad}
     views = dict(zip(named, sharding.views(named.values()), strict=True))
-    with DeferredSignals():
+    with Uninterrupted():
         return parts.export(parts.whole_model(model, views, call), call, all_ranks=all_ranks)

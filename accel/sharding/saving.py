@@ -16,7 +16,7 @@ from accel import compiled, sharding
 from accel.distributed.team import Team
 from accel.errors import ArgumentError, ShardingError, require_int
 from accel.files import replacing, require_replaceable, user_path
-from accel.interrupts import DeferredSignals
+from accel.interrupts import Uninterrupted
 from accel.nested import map_leaves
 from accel.sharding import fsdp, rank_state
 from accel.sharding.assembly import whole_tensors
@@ -29,7 +29,7 @@ def save(obj: Any, path: str | os.PathLike[str], *, mode: int = 0o600, group: di
     A path that ends in ``.safetensors`` takes a flat dict of tensors; any other gets ``torch.save``'s format. State
     that belongs to one rank, such as a ZeRO optimizer's, is refused.
     """
-    with DeferredSignals():
+    with Uninterrupted():
         _save(obj, path, mode, Team(group, call="save"))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from accel.distributed.agreement import Agreement
-from accel.interrupts import DeferredSignals
+from accel.interrupts import Uninterrupted
 from accel.sharding.view import View, finish_writes
 from accel.transfers import copy_into
 
@@ -18,25 +18,24 @@ _ATTEMPTS = 3
 
 
 @contextlib.contextmanager
-def transaction(call: str, signatures: Mapping[Any, str]) -> Iterator[Transaction]:
+def transaction(call: str, signatures: Mapping[Any, str], signals: Uninterrupted) -> Iterator[Transaction]:
     """Unless the block gets as far as ``commit()`` on every rank of some groups, undo it and raise on all of them.
 
     ``signatures`` is that of ``Agreement``. Signals wait, so that they cannot get the ranks' collectives out of step.
     """
-    with DeferredSignals() as signals:
-        edit = Transaction(Agreement(call, signatures), signals)
+    edit = Transaction(Agreement(call, signatures), signals)
+    try:
+        yield edit
+    except BaseException as error:
         try:
-            yield edit
-        except BaseException as error:
-            try:
-                edit.roll_back()
-            finally:
-                edit.agreement.report(error)
-            raise
+            edit.roll_back()
+        finally:
+            edit.agreement.report(error)
+        raise
 
 
 class Transaction:
-    def __init__(self, agreement: Agreement, signals: DeferredSignals) -> None:
+    def __init__(self, agreement: Agreement, signals: Uninterrupted) -> None:
         self.agreement, self._signals = agreement, signals
         self._undo: list[Callable[[], object]] = []
         self._views: list[View] = []

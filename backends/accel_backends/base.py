@@ -41,6 +41,7 @@ class Backend:
     setup_hint: str = "Install the vendor's driver and its package for this version of torch."
     placeholder_port: str | None = None  # What the vendor's import writes to an unset MASTER_PORT.
     one_process_per_device: bool = True
+    uploads_from_pinned_memory: bool = False  # Whether only such a copy avoids waiting for the queued work.
     compiles_scalars: bool = False  # Whether each new value of a Python number in an op costs a new graph.
     destroy_group_at_exit: bool = False  # Whether the collective library needs destroy_process_group() to be called.
 

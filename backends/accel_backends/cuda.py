@@ -22,6 +22,7 @@ class Cuda(Backend):
     destroy_group_at_exit = True  # Otherwise torch warns of leaked resources.
     device_nodes = ("/dev/nvidia[0-9]*", "/dev/kfd")
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
+    uploads_from_pinned_memory = True
     setup_hint = "Install a CUDA (or ROCm) build of torch that suits the driver, and check nvidia-smi (or rocm-smi)."
 
     def probe(self, requested: bool) -> Verdict:
