@@ -152,3 +152,36 @@ def test_an_inner_block_that_fails_takes_back_only_its_own_edit():
             weight.fill_(2)
             raise KeyError
     assert (weights(model)["0.weight"] == 1).all()
+
+
+@pytest.mark.parametrize("block", ["gathered", "applied"])
+def test_undoing_a_block_that_tied_two_weights_spares_the_other(block):
+    model, other = torch.nn.Linear(2, 2), torch.ones(2, 2)
+    before = weights(model)
+    context = accel.gathered(model.weight, write=True) if block == "gathered" else accel.EMA(model).applied()
+    with pytest.raises(KeyError), context:
+        model.weight.data = other
+        raise KeyError
+    assert (other == 1).all()
+    assert_close(model.state_dict(), before, 0)
+
+
+@two
+def test_closing_a_generator_inside_applied_is_no_failure():
+    model = Training.of_small_model("fsdp2").model
+    ema = accel.EMA(model)
+    fill(model, 1.0)
+
+    def evaluations():
+        with ema.applied():
+            yield 1
+
+    generator = evaluations()
+    assert (list(generator) if accel.is_rank_0() else [next(generator)]) == [1]
+    generator.close()
+    assert all((value == 1).all() for value in weights(model).values())
+
+
+def test_a_parameter_on_the_meta_device_may_pass_through_a_write_block():
+    with accel.gathered(torch.empty(2, device="meta"), write=True) as (whole,):
+        assert whole.zero_().is_meta

@@ -105,13 +105,16 @@ def test_a_manifest_that_was_edited_is_noticed(edit, shared_tmp_path):
 
 
 @pytest.mark.accel("cpu", ranks=2)
-def test_ranks_never_load_different_checkpoints(shared_tmp_path):
+def test_ranks_never_load_different_checkpoints(shared_tmp_path, monkeypatch):
     ema = accel.EMA(small_model())
     for rank in range(2):
         ema.save(shared_tmp_path / str(rank))
         ema.update()
+    monkeypatch.chdir(shared_tmp_path / str(accel.rank()))
     with pytest.raises(accel.StateError, match="different checkpoints"):
-        ema.load(shared_tmp_path / str(accel.rank()))
+        ema.load(".")
+    ema.load(shared_tmp_path / str(accel.rank()))  # Different folders are a choice.
+    assert ema.steps == accel.rank()
 
 
 def test_a_crash_at_any_point_of_a_save_leaves_a_whole_checkpoint(tmp_path):

@@ -210,6 +210,15 @@ def test_keys_do_not_depend_on_whether_compile_wrapped_the_model(tmp_path):
 
 
 def test_the_users_own_torch_compile_can_load_what_was_saved_from_it(tmp_path):
-    model = torch.compile(nn.ModuleDict({"own": nn.Linear(1, 1)}))
+    model = torch.compile(nn.Sequential(nn.Linear(1, 1), accel.compile(nn.Linear(1, 1))))
     accel.save(model.state_dict(), tmp_path / "model.pt")
-    assert list(torch.load(tmp_path / "model.pt")) == list(model.state_dict())
+    state = torch.load(tmp_path / "model.pt")
+    assert list(state) == [f"_orig_mod.{index}.{name}" for index in "01" for name in ("weight", "bias")]
+    model.load_state_dict(state)
+
+
+@two
+def test_one_pipeline_stage_is_not_saved_as_the_model(shared_tmp_path):
+    stage = nn.ModuleDict({f"layer{accel.rank()}": nn.Linear(2, 2)})
+    with pytest.raises(accel.ShardingError, match=r"layer1\.weight.*pipeline stage"):
+        accel.save(stage.state_dict(), shared_tmp_path / "model.pt")

@@ -55,10 +55,18 @@ def test_every_call_is_right(name, dtype, tolerance, shared_tmp_path):
 
 
 @pytest.mark.accel("cpu", ranks=4)
-def test_mics_is_right(shared_tmp_path):
+def test_mics_is_right(shared_tmp_path, monkeypatch):
     import deepspeed
 
+    def one_by_one(outputs, inputs, group, async_op):
+        for output, shard in zip(outputs, inputs, strict=True):
+            work = torch.distributed.all_gather_into_tensor(output, shard, group, async_op=True)
+            work.wait()
+        return work
+
     skip_unless_deepspeed_has("mics_shard_size")
+    deepspeed.init_distributed()
+    monkeypatch.setattr(deepspeed.comm, "all_gather_coalesced", one_by_one)  # gloo cannot coalesce.
     with deepspeed.zero.MiCS_Init(config_dict_or_path=zero_config(mics_shard_size=2)):
         model = small_model()
     assert_every_call_is_right(Training(model, "zero3", mics_shard_size=2), shared_tmp_path)
@@ -104,6 +112,20 @@ def test_an_edit_through_data_can_be_made_to_last(scheme):
         pass
     training.step(0)
     assert (weights(training.model)["0.weight"] == 2).all()
+
+
+@pytest.mark.accel("cpu")
+@pytest.mark.parametrize("end", [lambda training: training.model.float(), lambda training: training.engine.destroy()])
+def test_a_model_that_has_outlived_its_engine_and_process_group_can_be_written(end):
+    training = Training.of_small_model("zero2", torch.bfloat16)
+    ema, averages = accel.EMA(training.model), weights(training.model)
+    end(training)
+    for parameter in training.model.parameters():
+        parameter.data = torch.ones_like(parameter)
+    group = training.engine.optimizer.real_dp_process_group[0] = torch.distributed.new_group()
+    torch.distributed.destroy_process_group(group)
+    ema.copy_to(training.model)
+    assert_close(training.model.state_dict(), averages, 0)
 
 
 @two
@@ -216,6 +238,8 @@ def test_autotp_is_counted_and_averaged_but_never_passes_for_whole(shared_tmp_pa
     sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **sizes))
     count = accel.count_parameters(model)
+    deepspeed.init_distributed()
+    model = deepspeed.tp_model_init(model, tp_size=2, dtype=torch.float32)
     config = zero_config("zero0", settings={"tensor_parallel": {"autotp_size": 2}})
     engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=config)[0]
     weight, ema = model.model.layers[0].mlp.up_proj.weight, accel.EMA(engine)
@@ -236,7 +260,11 @@ def test_autotp_is_counted_and_averaged_but_never_passes_for_whole(shared_tmp_pa
     with ema.applied():
         assert torch.equal(weight, before)
     assert torch.equal(weight, before + 1)
-    assert accel.count_parameters(engine) == count
+    if hasattr(weight, "ds_autotp_universal_checkpoint_meta"):
+        assert accel.count_parameters(engine) == count
+    else:
+        with pytest.raises(accel.ShardingError, match="AutoTP"):
+            accel.count_parameters(engine)
 
 
 @two

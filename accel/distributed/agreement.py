@@ -16,7 +16,8 @@ from accel.distributed.rollcall import roll_call
 from accel.distributed.team import Team, describe_error, remote_error
 from accel.errors import DistributedError
 
-_OK = "ok"
+_OK, _OK_BUT_LEFT = "ok", "left"
+_LEAVING = 1 << 32  # Added to a vote, so that one counter holds both numbers.
 _TOKEN_BYTES = 8
 _LINGER_SECONDS = 2
 
@@ -38,13 +39,6 @@ class Agreement:
                 roll_call(call, team.members)
                 self._ballots.append(_Ballot(team, call, signatures[group]))
 
-    def __enter__(self) -> Agreement:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            self.report(error)
-
     def confirm(self, *, last: bool = False) -> None:
         """Wait for every rank to get here, or raise what made one of them fail."""
         for ballot in self._ballots:
@@ -53,6 +47,13 @@ class Agreement:
                 ballot.close()
         if last:
             self._ballots = []
+
+    def leave(self) -> None:
+        """Pass the last vote without waiting, as a generator must: it may be closed at any moment."""
+        ballots, self._ballots = self._ballots, []
+        with contextlib.suppress(RuntimeError):
+            for ballot in ballots:
+                ballot.cast(leaving=True)
 
     def report(self, error: BaseException) -> None:
         """Make the next vote fail on the other ranks, without waiting for them to reach it."""
@@ -67,6 +68,7 @@ class Agreement:
 class _Ballot:
     def __init__(self, team: Team, call: str, signature: str) -> None:
         self.team, self._call, self._round = team, call, 0
+        self._is_complete = True
         digest = hashlib.sha256(f"{call}({signature})".encode()).digest()
         messages = team.gather_bytes(secrets.token_bytes(_TOKEN_BYTES) + digest)
         if strays := [rank for rank, data in zip(team.members, messages, strict=True) if not data.endswith(digest)]:
@@ -76,23 +78,34 @@ class _Ballot:
             )
         # Random, since a store can outlive a restart of the job with its keys.
         prefix = f"accel/agreement/{messages[0][:_TOKEN_BYTES].hex()}"
-        self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        self._store: Any = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        # A store that the user made has a timeout of its own. Some vendors' libraries do not show the group's.
+        library = (team.group or dist.group.WORLD)._get_backend(team.device)  # type: ignore[union-attr]
+        self._timeout = getattr(getattr(library, "options", None), "_timeout", self._store.timeout)
+
+    def cast(self, *, leaving: bool = False) -> None:
+        left, votes = divmod(self._store.add(f"votes/{self._round}", 1 + leaving * _LEAVING), _LEAVING)
+        if votes == self.team.size:
+            self._store.compare_set(f"result/{self._round}", "", _OK_BUT_LEFT if left else _OK)
 
     def vote(self) -> None:
         try:
-            if self._store.add(f"votes/{self._round}", 1) == self.team.size:
-                self._store.compare_set(f"result/{self._round}", "", _OK)
+            self.cast()
+            self._store.wait([f"result/{self._round}"], self._timeout)
             result = self._store.get(f"result/{self._round}").decode()
         except RuntimeError as error:
             raise DistributedError(
                 f"Rank {dist.get_rank()} waited in accel.{self._call}() for a rank that has exited or is stuck "
-                f"({error}). See that rank's output. If it was only slow, raise init_distributed()'s timeout."
+                f"({error}). See that rank's output. If it was only slow, raise the process group's timeout."
             ) from error
-        if result != _OK:
+        if result not in (_OK, _OK_BUT_LEFT):
             raise remote_error(*json.loads(result))
+        self._is_complete = result == _OK
         self._round += 1
 
     def close(self) -> None:
+        if not self._is_complete:
+            return
         self.team.gather_bytes(bytes(4))  # Everyone has read the results, so rank 0 may take the store with it.
         for number in range(self._round) if self.team.index == 0 else ():
             self._store.delete_key(f"votes/{number}")

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from accel import ranks
-from accel.distributed.agreement import Agreement
 from accel.distributed.rollcall import going_first
 from accel.distributed.team import Team
 from accel.interrupts import Uninterrupted
@@ -27,12 +26,13 @@ def rank_0_first(*, per_node: bool = False) -> Iterator[None]:
     Every rank must enter, and the block must make no collective call. If it fails or is interrupted on a leader, the
     waiting ranks raise.
     """
-    # Agreement connects the ranks now: HCCL allows them only minutes to join its first collective.
-    with Uninterrupted() as signals, Agreement("rank_0_first", {None: ""}) as agreement:
-        leads = ranks.is_local_rank_0() if per_node else ranks.is_rank_0()
-        if leads:
-            with signals.allowed(), going_first():
-                yield
-        agreement.confirm(last=True)
+    team = Team(call="rank_0_first")
+    leads = ranks.is_local_rank_0() if per_node else ranks.is_rank_0()
+    with Uninterrupted() as signals:
+        team.gather_bytes(bytes(4))  # Connect now: HCCL allows ranks only minutes to join its first collective.
+        with team.together():
+            if leads:
+                with signals.allowed(), going_first():
+                    yield
     if not leads:
         yield

@@ -122,9 +122,11 @@ def _require_visible(folder: Path, files: set[str]) -> None:
 
 
 def require_same_everywhere(checkpoints: list[Checkpoint], team: Team) -> None:
-    if len({tuple(theirs) for theirs in team.gather_json([each.checksum for each in checkpoints])}) > 1:
+    everyones = team.gather_json([(str(each.folder), each.checksum) for each in checkpoints])
+    found = {(folder, checksum) for theirs in everyones for folder, checksum in theirs}
+    if len(found) > len(dict(found)):
         raise StateError(
-            "The ranks found different checkpoints, so another job was saving meanwhile or the folder is not shared. "
+            "The ranks found different checkpoints at one path, so another job was saving or the folder is not shared. "
             "Nothing was loaded. Load again; if ranks have folders of their own, pass each folder's group=."
         )
 
@@ -133,7 +135,7 @@ class Checkpoint:
     """A checkpoint that has been found to match the entries."""
 
     def __init__(self, folder: Path, namings: tuple[Naming, Naming], schedule: Schedule) -> None:
-        self._folder, self._tracks = folder, schedule.tracks
+        self.folder, self._tracks = folder, schedule.tracks
         self._files: dict[str, Any] = {}
         if not (folder / MANIFEST).is_file():
             raise StateError(f"{folder} has no {MANIFEST}, so no save to it ever finished. Pass another folder.")
@@ -158,7 +160,7 @@ class Checkpoint:
             raise
         except (OSError, SafetensorError, *state.DAMAGE) as error:
             raise StateError(
-                f"The checkpoint in {self._folder} is damaged or incomplete ({part}: {error}). Nothing was loaded. "
+                f"The checkpoint in {self.folder} is damaged or incomplete ({part}: {error}). Nothing was loaded. "
                 "Copy the whole folder again, or use an earlier checkpoint."
             ) from error
 
@@ -186,7 +188,7 @@ class Checkpoint:
             if not SHARD_FILE.fullmatch(file):
                 raise ValueError(f"{file!r} is not a shard's name")
             with self._reporting_damage(file):
-                self._files[file] = safe_open(self._folder / file, "pt")
+                self._files[file] = safe_open(self.folder / file, "pt")
         values = self._files[file].get_tensor(f"{track}/{name}")
         whole = values.dtype is torch.float32 and values.shape == (piece["count"],)
         if not whole or _checksum(values) != piece["crc32"][track]:

@@ -42,7 +42,7 @@ def swapped_in(model: nn.Module, entries: list[Entry], signals: Uninterrupted) -
         edit.on_roll_back(functools.partial(swapped.difference_update, ids))
         swapped.update(ids)
         edit.confirm()
-        with edit.user_code():
+        with edit.user_code(may_be_left=True):
             yield
         edit.roll_back()
         edit.commit()

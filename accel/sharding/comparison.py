@@ -31,7 +31,10 @@ def fingerprint(tensor: torch.Tensor) -> int:
             body = len(chunk) - len(chunk) % _ROW
             checksum = zlib.crc32(tensor_bytes(_row_sums(chunk[:body])), checksum) if body else checksum
             chunk = chunk[body:]
-        checksum = zlib.crc32(tensor_bytes(chunk), checksum)
+        if len(chunk):
+            host = chunk.cpu().resolve_conj().resolve_neg()
+            host = host if host.stride() == (1,) else host.clone(memory_format=torch.contiguous_format)
+            checksum = zlib.crc32(host.view(torch.uint8).numpy().data, checksum)
     return checksum
 
 

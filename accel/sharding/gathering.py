@@ -134,7 +134,7 @@ def _reading(views: Sequence[View]) -> Iterator[list[torch.Tensor]]:
     ):
         wholes = [stack.enter_context(view.whole()) for view in views]
         before = list(map(_state, wholes))
-        with edit.user_code():
+        with edit.user_code(may_be_left=True):
             yield wholes
         for view, whole, state in zip(views, wholes, before, strict=True):
             if _state(whole) != state:

@@ -10,7 +10,6 @@ import weakref
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from accel.errors import ShardingError
 from accel.sharding.aliases import memory_of
@@ -70,7 +69,7 @@ class Slot(NamedTuple):
             return Shard(stored[self.position].data.reshape(-1), 0)
         if (group := self.process_group) is None:
             return Shard(stored.data[self.offset : self.offset + count], 0)
-        begin = len(stored) * dist.get_rank(group) - self.offset  # Where this rank's partition lies in the weight.
+        begin = len(stored) * group.rank() - self.offset  # Where this rank's partition lies in the weight.
         start, stop = (min(max(edge, 0), count) for edge in (begin, begin + len(stored)))
         return Shard(stored.data[start - begin : stop - begin] if stop > start else stored.data[:0], start, (group,))
 
@@ -81,10 +80,17 @@ class Slot(NamedTuple):
             if len(master.values) != view.shape.numel():
                 raise unknown_version("its fp32 copy has another size")
             return
-        ranks = dist.get_world_size(self.process_group) if self.process_group else 1
+        ranks = self.process_group.size() if self.process_group else 1
         if len(stored) * ranks != len(flat):
             raise unknown_version(f"{ranks} fp32 partitions of {len(stored)} do not add up to {len(flat)} weights")
-        check_position(view, master, view.parameter, flat, self.offset)
+        if self.houses(view.parameter) or not self._has_let_go(view.parameter, flat):
+            check_position(view, master, view.parameter, flat, self.offset)
+
+    def _has_let_go(self, weight: torch.Tensor, flat: torch.Tensor) -> bool:
+        """After a cast, a move or ``engine.destroy()``, the fp32 copy is never used again, and may hold anything."""
+        if (weight.dtype, weight.device) != (flat.dtype, flat.device):
+            return True
+        return all(getattr(each, "_hp_mapping", True) is None for each in self.item(self.lists.weights))
 
 
 class Slots:

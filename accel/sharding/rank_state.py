@@ -21,6 +21,7 @@ _FORMATS = {
     "accel.ema-state": "Use ema.save(folder), or ema.full_state_dict() for the averaged model.",
     "accel.rng": _OWN_FILE,
 }
+_WEIGHT_ENDINGS = (".weight", ".weight']")
 _ZERO = "Use engine.save_checkpoint(folder)."
 _SPLIT = (
     "For DeepSpeed's experts, save accel.get_trainable_state_dict(model), which has them all. "
@@ -111,6 +112,7 @@ def refuse_differing(nodes: Mapping[str, Any], team: Team) -> None:
     optimizers = tuple(
         f"{path}['state']" for path, node in nodes.items() if isinstance(node, Mapping) and _is_optimizer(node)
     )
+    _refuse_missing([path for path in nodes if path.endswith(_WEIGHT_ENDINGS)], team)
     has_slices, has_experts = slices.deepspeed_has_slices(), experts.any_spread()
     generator_shape = torch.get_rng_state().shape
     remedies = {}
@@ -124,3 +126,11 @@ def refuse_differing(nodes: Mapping[str, Any], team: Team) -> None:
             remedies[path] = _SPLIT
     if name := first_that_differs({path: tensors[path] for path in remedies}, team):
         raise refusal(name, remedies.get(name, _OWN_FILE))
+
+
+def _refuse_missing(weights: list[str], team: Team) -> None:
+    """Ranks may pass nothing, but weights that rank 0 lacks are another pipeline stage's."""
+    written = set(team.broadcast_json(weights, team.members[0]))
+    missing = next((path for path in weights if path not in written), None)
+    if path := next(filter(None, team.gather_json(missing)), None):
+        raise refusal(path, "Give each pipeline stage a file of its own, with its data-parallel group=.")

@@ -101,7 +101,9 @@ def _write(obj: Any, path: Path, mode: int) -> None:
 
             save_file(_unshared(obj), temporary, {"format": "pt"})
         else:
-            raise ArgumentError(f"{path.name} can hold only a flat dict of tensors. Use a name that ends in .pt.")
+            others = [key for key in obj if not isinstance(obj[key], torch.Tensor)] if isinstance(obj, Mapping) else []
+            remedy = f"Leave out {others[:5]}, or use" if others else "Use"
+            raise ArgumentError(f"{path.name} can hold only a flat dict of tensors. {remedy} a name that ends in .pt.")
 
 
 def _unshared(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -46,13 +46,15 @@ class Transaction:
 
     def back_up(self, view: View, *, lasting: bool = True, device: torch.device | str = "cpu") -> None:
         view.require_writable(lasting=lasting)
+        if view.parameter.is_meta:
+            return
         self._views.append(view)
         master = view.master() if lasting else None
         for tensor in (view.held_copy(), master and master.values):
             if tensor is not None:
                 self.on_roll_back(functools.partial(copy_into, tensor, tensor.to(device, copy=True)))
         data = None if view.is_sharded else view.parameter.data
-        self.on_roll_back(functools.partial(_restore, view, data, view.local().to(device, copy=True)))
+        self.on_roll_back(functools.partial(_restore, view, data, view.local().to(device, copy=True), lasting))
 
     def write(
         self, updates: Iterable[tuple[View, torch.Tensor]], *, lasting: bool = True, backup_beside: bool = False
@@ -62,21 +64,32 @@ class Transaction:
         for view, new in updates:  # These may come from collectives, so a rank that has failed still takes them all.
             if failure is None:
                 try:
-                    view.require_writable(lasting=lasting)
-                    view.drop_copies()
-                    self.back_up(view, lasting=lasting, device=new.device if backup_beside else "cpu")
-                    self.on_roll_back(functools.partial(view.drop_copies, abandoned=True))
-                    with view.editing(lasting=lasting) as values:
-                        copy_into(values, new)
+                    self._write(view, new, lasting, new.device if backup_beside else torch.device("cpu"))
                 except BaseException as error:
                     failure = error
         if failure is not None:
             raise failure
         finish_writes(self._views)
 
-    def user_code(self) -> contextlib.AbstractContextManager[None]:
-        """A block that signals may interrupt."""
-        return self._signals.allowed()
+    def _write(self, view: View, new: torch.Tensor, lasting: bool, backup_device: torch.device) -> None:
+        view.drop_copies()
+        self.back_up(view, lasting=lasting, device=backup_device)
+        self.on_roll_back(functools.partial(view.drop_copies, abandoned=True))
+        with view.overwriting() as values:
+            copy_into(values, new)
+        if lasting:
+            view.update_master()
+
+    @contextlib.contextmanager
+    def user_code(self, *, may_be_left: bool = False) -> Iterator[None]:
+        """A block that signals may interrupt. If it ``may_be_left``, closing a generator inside it is no failure."""
+        try:
+            with self._signals.allowed():
+                yield
+        except GeneratorExit:
+            if may_be_left:
+                self.agreement.leave()
+            raise
 
     def confirm(self, *, last: bool = False) -> None:
         """Raise unless every rank has got this far without a failure or a signal."""
@@ -105,8 +118,11 @@ class Transaction:
             raise failures[0]
 
 
-def _restore(view: View, data: torch.Tensor | None, old: torch.Tensor) -> None:
-    if data is not None and view.parameter.shape != data.shape:
-        view.parameter.data = data
+def _restore(view: View, data: torch.Tensor | None, old: torch.Tensor, lasting: bool) -> None:
+    if data is not None:
+        # If the block has pointed .data elsewhere, that memory may be another parameter's.
+        was_moved = (view.parameter.dtype, view.parameter.device) != (data.dtype, data.device)
+        if lasting or not was_moved:  # A model that is moved or cast inside applied() stays so.
+            view.parameter.data = data
     with view.overwriting() as values:
         copy_into(values, old)
