@@ -78,10 +78,10 @@ class _Ballot:
             )
         # Random, since a store can outlive a restart of the job with its keys.
         prefix = f"accel/agreement/{messages[0][:_TOKEN_BYTES].hex()}"
-        self._store: Any = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
         # A store that the user made has a timeout of its own. Some vendors' libraries do not show the group's.
         library = (team.group or dist.group.WORLD)._get_backend(team.device)  # type: ignore[union-attr]
-        self._timeout = getattr(getattr(library, "options", None), "_timeout", self._store.timeout)
+        self._timeout = getattr(getattr(library, "options", None), "_timeout", self._store.timeout)  # type: ignore[attr-defined]
 
     def cast(self, *, leaving: bool = False) -> None:
         left, votes = divmod(self._store.add(f"votes/{self._round}", 1 + leaving * _LEAVING), _LEAVING)
