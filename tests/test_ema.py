@@ -149,7 +149,7 @@ def test_update_reads_nothing_back_and_allocates_no_copy_of_the_model():
     optimizer = torch.optim.SGD(model.parameters())
     optimizer.step()
     ema.update()
-    assert accel.memory_stats()["peak"] - before <= 32 << 20
+    assert accel.memory_stats()["peak"] - before <= (32 << 20) + 512  # One buffer, and the weight of the blend.
     with pytest.raises(RuntimeError, match="mark-step"):  # A read would have run the graph.
         optimizer.step()
 

@@ -105,7 +105,7 @@ def test_a_subclass_is_built_with_its_own_settings_and_defaults():
             accel.hf.training_arguments(given, **keywords)
 
 
-@pytest.mark.accel("npu")
+@pytest.mark.accel("npu", fresh=True)  # Other tests leave a process group, which rules DataParallel out.
 def test_one_process_that_sees_eight_gpus_trains_on_one(monkeypatch, tmp_path):
     from transformers import Trainer, TrainingArguments, training_args
 

@@ -125,7 +125,7 @@ class Source:
                     raise FileError("The file changed while it was being fixed, so it was left.", "Run --fix again.")
         except OSError as error:
             remedy = "Check the folder's permissions and free space, or use --diff."
-            raise FileError(f"The file cannot be written: {error.strerror}.", remedy) from error
+            raise FileError(f"The file cannot be written: {os.strerror(error.errno or 0)}.", remedy) from error
 
 
 def _ascii_only(line: bytes) -> bytes:

@@ -26,6 +26,7 @@ def count_devices() -> str:
 
 
 def import_vendor() -> str:
+    os.environ.pop("HLS_MODULE_ID", None)  # Importing accel has set it, to get round the very rule that is probed.
     __import__(sys.argv[2])
     return "works"
 
