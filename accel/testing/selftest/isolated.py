@@ -26,7 +26,6 @@ def count_devices() -> str:
 
 
 def import_vendor() -> str:
-    os.environ.pop("HLS_MODULE_ID", None)  # Importing accel has set it, to get round the very rule that is probed.
     __import__(sys.argv[2])
     return "works"
 
@@ -100,6 +99,8 @@ def main() -> None:
     tell = children.connect()
     name, function, expected = json.loads(sys.argv[1])
     probe = globals()[function]
+    if probe is import_vendor:  # Importing accel has set this, to get round the very rule that is probed.
+        os.environ.pop("HLS_MODULE_ID", None)
 
     def with_vendor() -> str:
         import_vendor()  # Gaudi's lazy mode is not loaded by torch.
