@@ -5,9 +5,12 @@ It wraps on most devices, which adds ``_orig_mod.`` to every key, but not in Gau
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from torch import nn
+
+from accel.errors import AccelWarning
 
 _PREFIX = "_orig_mod."
 _MARK = "accel_compiled"
@@ -25,6 +28,12 @@ def _mark(wrapper: nn.Module, state: dict[str, Any], prefix: str, metadata: dict
 
 
 def _add_prefix(wrapper: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if not state and not prefix:  # With strict=False, this would pass in silence.
+        message = (
+            f"Nothing was loaded. accel.save() writes a compiled model's keys without {_PREFIX!r}, so a filter by the "
+            "keys of its state_dict() drops them all. Filter by those of accel.unwrap_model(model)."
+        )
+        warnings.warn(message, AccelWarning, stacklevel=2)
     for key in [key for key in state if key.startswith(prefix) and not key.startswith(prefix + _PREFIX)]:
         state[prefix + _PREFIX + key.removeprefix(prefix)] = state.pop(key)
 

@@ -209,6 +209,14 @@ def test_keys_do_not_depend_on_whether_compile_wrapped_the_model(tmp_path):
             assert_close(accel.get_trainable_state_dict(model), expected, 0)
 
 
+def test_a_filter_by_the_compiled_models_own_keys_does_not_load_nothing_in_silence(tmp_path):
+    model = accel.compile(nn.Linear(1, 1))
+    accel.save(model.state_dict(), tmp_path / "model.pt")
+    known = {key: value for key, value in torch.load(tmp_path / "model.pt").items() if key in model.state_dict()}
+    with pytest.warns(accel.AccelWarning, match="Nothing was loaded"):
+        model.load_state_dict(known, strict=False)
+
+
 def test_the_users_own_torch_compile_can_load_what_was_saved_from_it(tmp_path):
     model = torch.compile(nn.Sequential(nn.Linear(1, 1), accel.compile(nn.Linear(1, 1))))
     accel.save(model.state_dict(), tmp_path / "model.pt")
