@@ -141,9 +141,16 @@ def whole_value(value: Any) -> Any:
     return value.detach().full_tensor() if hasattr(value, "full_tensor") else value
 
 
-def tensor_bytes(tensor: torch.Tensor) -> bytes:
+def tensor_buffer(tensor: torch.Tensor) -> memoryview:
+    """The tensor's bytes on the host, copied only if they are not already there and in order."""
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
-    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes() if len(flat) else b""
+    if flat.stride() != (1,):
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy().data if len(flat) else memoryview(b"")
+
+
+def tensor_bytes(tensor: torch.Tensor) -> bytes:
+    return tensor_buffer(tensor).tobytes()
 
 
 def tensor_from_bytes(data: bytes, dtype: torch.dtype) -> torch.Tensor:

@@ -122,8 +122,8 @@ def _require_visible(folder: Path, files: set[str]) -> None:
 
 
 def require_same_everywhere(checkpoints: list[Checkpoint], team: Team) -> None:
-    everyones = team.gather_json([(str(each.folder), each.checksum) for each in checkpoints])
-    found = {(folder, checksum) for theirs in everyones for folder, checksum in theirs}
+    per_rank = team.gather_json([(str(each.folder), each.checksum) for each in checkpoints])
+    found = {(folder, checksum) for theirs in per_rank for folder, checksum in theirs}
     if len(found) > len(dict(found)):
         raise StateError(
             "The ranks found different checkpoints at one path, so another job was saving or the folder is not shared. "

@@ -73,8 +73,8 @@ def _require_own_manifest(folder: Path) -> None:
         return
     text, heading = path.read_bytes(), f'"format": "{FORMAT}"'.encode()
     # One that a crash or a copy has cut short is still ours.
-    is_stump = (b"{" + heading).startswith(text) and any(folder.glob("shards-*"))
-    if not is_stump and heading.replace(b" ", b"") not in text.replace(b" ", b""):
+    is_truncated = (b"{" + heading).startswith(text) and any(folder.glob("shards-*"))
+    if not is_truncated and heading.replace(b" ", b"") not in text.replace(b" ", b""):
         raise StateError(
             f"{path} is not an EMA checkpoint's, and saving would replace it. Save to a folder of its own."
         )

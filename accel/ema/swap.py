@@ -37,7 +37,7 @@ def swapped_in(model: nn.Module, entries: list[Entry], signals: Uninterrupted) -
         _back_up_extra_state(modules_with_extra_state(model).values(), edit)
         averages = ((entry.view, aligned(entry.shard(0), entry.view, call)) for entry in entries)
         edit.confirm()
-        edit.write(averages, lasting=False, backup_beside=True)
+        edit.write(averages, lasting=False, host_backup=False)
         ids = {id(entry.view.parameter) for entry in entries} - swapped
         edit.on_roll_back(functools.partial(swapped.difference_update, ids))
         swapped.update(ids)
@@ -73,7 +73,7 @@ def _takes_extra_state(module: nn.Module) -> bool:
 def copy_into_model(tracker: Tracker, extra: Mapping[str, Any], model: nn.Module, signals: Uninterrupted) -> None:
     call, named = "EMA.copy_to", dict(named_tensors(model))
     sources = tracker.averaged_model(call)
-    targets = parts.whole_model(model, dict(zip(named, sharding.views(named.values()), strict=True)), call)
+    targets = parts.whole_model(model, sharding.named_views(named), call)
     both = [*sources.values(), *targets.values()]
     groups = _groups((part.view for part in both if part.view), (part.shard_of_whole() for part in both))
     with transaction(call, groups, signals) as edit:

@@ -87,7 +87,7 @@ class Tracker:
         """Averages where there are some, and the live values of the rest. Collective if there are experts."""
         averaged = {id(entry.view.parameter): entry.shard(0) for entry in self.refresh()}
         named = dict(named_tensors(self.model))
-        views = dict(zip(named, sharding.views(named.values()), strict=True))
+        views = sharding.named_views(named)
         for cluster in aliases.overlapping(view.parameter for view in views.values() if not view.is_sharded):
             averaged |= _averaged_aliases(cluster, averaged)
         shards = {name: averaged[id(view.parameter)] for name, view in views.items() if id(view.parameter) in averaged}

@@ -14,6 +14,7 @@ from accel.errors import AccelWarning, ArgumentError
 from accel.nn.init import InitMethod, initialise, require_callable, zero_run
 from accel.seeding import next_layer_stream
 from accel.sharding import aliases, parts
+from accel.sharding.experts import EXPERT_LIST
 from accel.sharding.slices import require_whole
 from accel.sharding.view import View, finish_writes
 from accel.sharding.wrappers import plain_modules, strip_wrappers
@@ -42,7 +43,7 @@ def init_model(
             require_callable(name, method)
     parameters, buffers = _first_names(model, "_parameters"), _first_names(model, "_buffers")
     tensors = {**parameters, **buffers}
-    views = dict(zip(tensors, sharding.views(tensors.values()), strict=True))
+    views = sharding.named_views(tensors)
     names = {name: place.name for name, place in parts.places(model, views).items()}
     chosen = _match(overrides, names, parameters, buffers)
     _require_ready({name: views[name] for name in tensors if name in parameters or chosen.get(name)})
@@ -99,7 +100,7 @@ def _match(
         # A pattern such as "*norm*" is meant for the gains, and must not draw the running statistics at random.
         if method is not None and any(name in parameters for name in matches):
             matches = [name for name in matches if name not in buffers]
-        is_for_experts = "deepspeed_experts" in pattern and any("deepspeed_experts" in name for name in names)
+        is_for_experts = EXPERT_LIST in pattern and any(EXPERT_LIST in name for name in names)
         if not matches and not is_for_experts:  # Those may be on another rank.
             raise ArgumentError(
                 f"No parameter matches {pattern!r}, and no buffer. Their names look like {list(names.values())[:3]}."

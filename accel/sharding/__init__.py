@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -24,6 +24,10 @@ def views(parameters: Iterable[torch.Tensor]) -> list[View]:
     shard_of = fsdp.shards_of_unsharded(tensors)
     lasting = [shard_of.get(id(tensor), tensor) for tensor in tensors]
     return [zero.view_of(tensor) or fsdp.view_of(tensor) or View(tensor) for tensor in lasting]
+
+
+def named_views(tensors: Mapping[str, torch.Tensor]) -> dict[str, View]:
+    return dict(zip(tensors, views(tensors.values()), strict=True))
 
 
 def view(parameter: torch.Tensor) -> View:

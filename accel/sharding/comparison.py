@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from accel.distributed.team import Team, tensor_bytes
+from accel.distributed.team import Team, tensor_buffer
 from accel.runtime import full_precision
 
 _ROW = 256
@@ -29,12 +29,9 @@ def fingerprint(tensor: torch.Tensor) -> int:
     for chunk in () if tensor.is_meta else tensor.data.reshape(-1).split(_CHUNK):
         if not chunk.is_cpu and chunk.dtype in (torch.float32, torch.float16, torch.bfloat16):
             body = len(chunk) - len(chunk) % _ROW
-            checksum = zlib.crc32(tensor_bytes(_row_sums(chunk[:body])), checksum) if body else checksum
+            checksum = zlib.crc32(tensor_buffer(_row_sums(chunk[:body])), checksum) if body else checksum
             chunk = chunk[body:]
-        if len(chunk):
-            host = chunk.cpu().resolve_conj().resolve_neg()
-            host = host if host.stride() == (1,) else host.clone(memory_format=torch.contiguous_format)
-            checksum = zlib.crc32(host.view(torch.uint8).numpy().data, checksum)
+        checksum = zlib.crc32(tensor_buffer(chunk), checksum)
     return checksum
 
 

@@ -18,7 +18,7 @@ from accel.errors import AccelWarning, ShardingError
 from accel.sharding.internals import deepspeed_module, private, unknown_version
 from accel.sharding.wrappers import plain_modules
 
-_LIST = "deepspeed_experts"
+EXPERT_LIST = "deepspeed_experts"  # The ModuleList of a layer's local experts.
 
 
 class ExpertGroup(NamedTuple):
@@ -88,7 +88,7 @@ class Numbering:
         self._experts = dict(_local_experts(model)) if deepspeed_module("utils.groups") else {}
 
     def __call__(self, name: str) -> tuple[str, ExpertGroup | None]:
-        match = re.match(rf"(.*?\b{_LIST}\.)\d+\.", name) if self._experts else None
+        match = re.match(rf"(.*?\b{EXPERT_LIST}\.)\d+\.", name) if self._experts else None
         if match is None or match[0] not in self._experts:
             return name, None
         number, group = self._experts[match[0]]
@@ -98,8 +98,8 @@ class Numbering:
 def _local_experts(model: nn.Module) -> Iterator[tuple[str, tuple[int, ExpertGroup]]]:
     for prefix, module in plain_modules(model):
         if type(module).__module__ == "deepspeed.moe.experts":
-            experts = private(module, _LIST)
-            group = next(filter(None, map(group_of, experts.parameters())), None)
-            for index in range(len(experts)) if group else ():
-                assert group is not None
-                yield f"{prefix}{_LIST}.{index}.", (group.rank() * len(experts) + index, group)
+            experts = private(module, EXPERT_LIST)
+            if group := next(filter(None, map(group_of, experts.parameters())), None):
+                first = group.rank() * len(experts)
+                for index in range(len(experts)):
+                    yield f"{prefix}{EXPERT_LIST}.{index}.", (first + index, group)

@@ -49,10 +49,10 @@ def _groups() -> Iterator[tuple[Any, Any]]:
     for module, reference in list(registry.items()):
         if isinstance(module, package.FSDPModule) and (state := reference()) is not None:
             # Newer releases of torch keep a list, with one group for each mesh.
-            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else None
-            for group in [private(state, "_fsdp_param_group")] if groups is None else groups:
-                if group is not None:
-                    yield state, group
+            groups = getattr(state, "_fsdp_param_groups", None)
+            if groups is None:
+                groups = [private(state, "_fsdp_param_group")]
+            yield from ((state, group) for group in groups if group is not None)
 
 
 def _known_owner(parameter: torch.Tensor) -> tuple[Any, Any, int] | None:

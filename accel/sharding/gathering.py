@@ -148,7 +148,7 @@ def _reading(views: Sequence[View]) -> Iterator[list[torch.Tensor]]:
 def check_sharding(model: torch.nn.Module) -> None:
     """Raise, naming them, if some trainable parameters were added after ZeRO or FSDP2 took the model over."""
     named = dict(model.named_parameters())
-    views = dict(zip(named, sharding.views(named.values()), strict=True))
+    views = sharding.named_views(named)
     scheme = next((view.scheme for view in views.values() if view.is_managed()), None)
     strays = [name for name, view in views.items() if scheme and named[name].requires_grad and not view.is_trained()]
     if strays:

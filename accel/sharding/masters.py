@@ -57,7 +57,7 @@ class Slot(NamedTuple):
     def process_group(self) -> Any:
         return self.item(self.lists.process_groups)
 
-    def houses(self, weight: torch.Tensor) -> bool:
+    def is_in_flat_buffer(self, weight: torch.Tensor) -> bool:
         flat = self.item(self.lists.flat_weights)
         return flat is not None and memory_of(flat) == memory_of(weight)
 
@@ -83,10 +83,10 @@ class Slot(NamedTuple):
         ranks = self.process_group.size() if self.process_group else 1
         if len(stored) * ranks != len(flat):
             raise unknown_version(f"{ranks} fp32 partitions of {len(stored)} do not add up to {len(flat)} weights")
-        if self.houses(view.parameter) or not self._has_let_go(view.parameter, flat):
+        if self.is_in_flat_buffer(view.parameter) or not self._master_is_unused(view.parameter, flat):
             check_position(view, master, view.parameter, flat, self.offset)
 
-    def _has_let_go(self, weight: torch.Tensor, flat: torch.Tensor) -> bool:
+    def _master_is_unused(self, weight: torch.Tensor, flat: torch.Tensor) -> bool:
         """After a cast, a move or ``engine.destroy()``, the fp32 copy is never used again, and may hold anything."""
         if (weight.dtype, weight.device) != (flat.dtype, flat.device):
             return True
@@ -119,7 +119,9 @@ class Slots:
             offsets = padded[group] if padded else itertools.accumulate(map(torch.numel, weights), initial=0)
             for position, (weight, offset) in enumerate(zip(weights, offsets, strict=False)):
                 earlier = self._by_id.get(id(weight))
-                if earlier is None or not earlier.houses(weight):  # Of two engines, the later has moved the weight.
+                if earlier is None or not earlier.is_in_flat_buffer(
+                    weight
+                ):  # Of two engines, the later has moved the weight.
                     self._by_id[id(weight)] = Slot(weakref.ref(optimizer), lists, group, position, offset)
 
     def get(self, parameter: torch.Tensor) -> Slot | None:

@@ -66,6 +66,6 @@ def get_trainable_state_dict(
         raise ArgumentError(f"The model has no submodule {submodule!r}. Its children are: {children}.")
     model, call = strip_wrappers(modules[submodule]), "get_trainable_state_dict"
     named = {name: each for name, each in named_tensors(model) if isinstance(each, nn.Parameter) and each.requires_grad}
-    views = dict(zip(named, sharding.views(named.values()), strict=True))
+    views = sharding.named_views(named)
     with Uninterrupted():
         return parts.export(parts.whole_model(model, views, call), call, all_ranks=all_ranks)

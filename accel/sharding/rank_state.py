@@ -59,7 +59,7 @@ def refuse_known(nodes: Mapping[str, Any], team: Team) -> None:
         if isinstance(node, Mapping) and (kind := _kind(node)):
             found.setdefault(kind, {})[path] = node
     for kind, states in found.items():
-        if not _has_every_ranks(kind, list(states.values()), team):
+        if not _covers_all_ranks(kind, list(states.values()), team):
             raise refusal(next(iter(states)), _FORMATS.get(kind, _ZERO))
     if experts.any_spread() or slices.deepspeed_has_slices():
         # state_dict() drops a parameter's marks, but keeps its memory.
@@ -87,7 +87,7 @@ def _kind(state: Mapping[Any, Any]) -> str | None:
     return None
 
 
-def _has_every_ranks(kind: str, states: list[Mapping[Any, Any]], team: Team) -> bool:
+def _covers_all_ranks(kind: str, states: list[Mapping[Any, Any]], team: Team) -> bool:
     """The user may have gathered them, as with all_gather_object."""
     if kind in _FORMATS:
         return {state.get("rank") for state in states} >= set(team.members)

@@ -57,14 +57,14 @@ class Transaction:
         self.on_roll_back(functools.partial(_restore, view, data, view.local().to(device, copy=True), lasting))
 
     def write(
-        self, updates: Iterable[tuple[View, torch.Tensor]], *, lasting: bool = True, backup_beside: bool = False
+        self, updates: Iterable[tuple[View, torch.Tensor]], *, lasting: bool = True, host_backup: bool = True
     ) -> None:
-        """Overwrite each view's shard. Its backup goes to the host, or to the device of its new values."""
+        """Overwrite each view's shard. Without ``host_backup``, its backup goes to the device of its new values."""
         failure = None
         for view, new in updates:  # These may come from collectives, so a rank that has failed still takes them all.
             if failure is None:
                 try:
-                    self._write(view, new, lasting, new.device if backup_beside else torch.device("cpu"))
+                    self._write(view, new, lasting, torch.device("cpu") if host_backup else new.device)
                 except BaseException as error:
                     failure = error
         if failure is not None:

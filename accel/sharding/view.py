@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accel.device import get_backend, get_device
 from accel.errors import ShardingError
+from accel.runtime import synchronize
 from accel.transfers import copy_into
 
 swapped: set[int] = set()  # The ids of parameters whose live values an EMA has put aside.
@@ -46,7 +46,7 @@ class View:
         """Raise, naming the layout, unless the shard can be read and written."""
 
     def require_writable(self, *, lasting: bool = True) -> None:
-        """Raise now what an edit would raise later."""
+        """Raise now what an edit would raise later. One that is not ``lasting`` leaves the optimizer's copy alone."""
         self.require_supported()
         if lasting:
             if id(self.parameter) in swapped:
@@ -86,20 +86,19 @@ class View:
         return False
 
     @contextlib.contextmanager
-    def editing(self, *, lasting: bool = True) -> Iterator[torch.Tensor]:
-        """Yield ``local()`` for writing, with no collective. Unless ``lasting``, the optimizer's copy is left alone."""
-        self.require_writable(lasting=lasting)
+    def editing(self) -> Iterator[torch.Tensor]:
+        """Yield ``local()`` for writing, with no collective, and then update the optimizer's copy."""
+        self.require_writable()
         self.drop_copies()
         with self.overwriting() as values:
             yield values
-        if lasting:
-            self.update_master()
+        self.update_master()
 
     @contextlib.contextmanager
     def overwriting(self) -> Iterator[torch.Tensor]:
         """Yield ``local()`` for writing, with no check and no regard for other copies."""
         if self.is_offloaded():  # The card may still have copies from this pinned memory in its queue.
-            wait_for_device()
+            synchronize()
         values = self.local()
         yield values
         if self.local_is_copy():
@@ -116,7 +115,7 @@ class View:
         if (master := self.master()) is not None and len(master.values):
             new = self.values_under(master)
             if master.values.is_cpu and not self.parameter.is_cpu:  # An offloaded optimizer's copies are queued too.
-                wait_for_device()
+                synchronize()
             # Elements that were not edited keep the bits that 16-bit weights cannot show.
             unchanged = master.values.to(new.dtype) == new
             master.values.copy_(torch.where(unchanged, master.values, new.to(master.values.dtype)))
@@ -163,11 +162,7 @@ class View:
         return self.holders() or (replicas,)
 
 
-def wait_for_device() -> None:
-    get_backend().synchronize(get_device())
-
-
 def finish_writes(views: Iterable[View]) -> None:
     """Call after editing shards: ZeRO-3 gathers them on a stream that does not wait for the one that wrote them."""
     if any(view.gathers_on_side_stream and not view.local().is_cpu for view in views):
-        wait_for_device()
+        synchronize()

@@ -36,7 +36,7 @@ def _peel(model: nn.Module, wrappers: dict[str, str]) -> nn.Module:
         inner = getattr(model, wrappers[kind.__name__], None) if kind.__name__ in wrappers else None
         if isinstance(inner, nn.Module):
             return _peel(inner, wrappers)
-        if kind.__name__ in wrappers and kind.__name__ in _TRANSPARENT:
+        if kind.__name__ in _TRANSPARENT:
             raise ArgumentError(
                 f"This version of {kind.__name__} has no {wrappers[kind.__name__]}, where accel looks for the model. "
                 "Pass the model inside it, or upgrade accel."

@@ -56,9 +56,8 @@ class Mps(Generic):
     def supports(self, dtype: torch.dtype) -> bool:
         import torch
 
-        if (
-            dtype is torch.bfloat16
-        ):  # torch.mps cannot be asked. This is the check in aten/src/ATen/mps/EmptyTensor.cpp.
+        # torch.mps cannot be asked. This is the check in aten/src/ATen/mps/EmptyTensor.cpp.
+        if dtype is torch.bfloat16:
             return bool(torch.backends.mps.is_macos_or_newer(14, 0))
         return super().supports(dtype)
 
