@@ -31,7 +31,7 @@ EXPORTS = {
         Batch get_batch get_generation_batch ConcatDataset Concatenator pack
     """,
     "accel.hf": "EMACallback load_json_dataset training_arguments",
-    "accel_backends": "Backend Verdict",
+    "accel_backends": "Backend Limit Refused Silent Unsupported Verdict",
 }
 AVERAGING = "applied copy_to full_state_dict load load_state_dict save state_dict steps update"
 ROWS = "boundaries report sample_indices"
@@ -48,8 +48,9 @@ def test_exported_names_are_exactly_these(name):
 @pytest.mark.parametrize("name", ["accel", "accel.hf"])
 def test_type_checkers_see_the_names_that_load_lazily(name):
     module = importlib.import_module(name)
-    (block,) = [node for node in ast.parse(Path(module.__file__).read_text()).body if isinstance(node, ast.If)]
-    imports = {alias.asname: node.module for node in block.body for alias in node.names if node.module != "accel"}
+    stub = ast.parse(Path(module.__file__).with_suffix(".pyi").read_text())
+    lines = [node for node in stub.body if isinstance(node, ast.ImportFrom) and node.module]
+    imports = {alias.asname: f"{name}.{node.module}" for node in lines for alias in node.names}
     typed = {each: getattr(importlib.import_module(home), each) for each, home in imports.items()}
     assert typed == {each: getattr(module, each) for each in module.__all__}
 
@@ -71,6 +72,7 @@ def test_objects_have_no_other_public_members(build, members):
 
 def test_a_missing_extra_is_named_and_can_be_caught_either_way(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
+    monkeypatch.delitem(vars(accel.hf), "load_json_dataset", raising=False)
     monkeypatch.delitem(sys.modules, "accel.hf.json_dataset", raising=False)
     with pytest.raises(accel.MissingExtraError, match=r"needs datasets.*`hf` extra") as caught:
         accel.hf.load_json_dataset("data.json")

@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from accel.port.check import codes, discovery, output, settings
-    from accel.port.check.run import check_file
+    from accel.tools.check import codes, discovery, output, settings
+    from accel.tools.check.run import check_file
 
     if options.diff and options.output_format != "text":
         raise ArgumentError(f"--diff prints a patch, not {options.output_format}. Leave one of the two options out.")

@@ -16,7 +16,7 @@ from typing import Any
 
 import accel
 from accel.errors import AccelError, ArgumentError
-from accel.launch import read_placement
+from accel.launch.placement import read_placement
 from accel_hooks.flags import read_flag
 
 MARKER = "\naccel-doctor:"

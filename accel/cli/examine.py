@@ -8,7 +8,7 @@ from typing import Any
 
 import accel
 from accel.cli.doctor import MARKER
-from accel.detection import candidates
+from accel.device.detection import candidates
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64", "int64", "complex64", "float8_e4m3fn")
 

@@ -16,9 +16,9 @@ from typing import NoReturn
 import accel
 import accel_hooks
 from accel.errors import ArgumentError, DeviceError, require_int
-from accel.launch import read_placement
-from accel.port.run.callers import LIBRARIES
-from accel.port.run.startup import SWITCH
+from accel.launch.placement import read_placement
+from accel.tools.run.callers import LIBRARIES
+from accel.tools.run.startup import SWITCH
 
 _HOOK = "accel_run.pth"
 _BOOTSTRAP = os.path.join(os.path.dirname(accel_hooks.__file__), "bootstrap")

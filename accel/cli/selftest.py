@@ -8,7 +8,7 @@ import signal
 import sys
 
 from accel.errors import ArgumentError, require_number
-from accel.launch import read_placement
+from accel.launch.placement import read_placement
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from accel.testing.selftest import children, report, supervisor
+    from accel.tools.selftest import children, report, supervisor
 
     place, timeout = read_placement(), require_number("--timeout", options.timeout)
     # Stop the child and report what is known: torchrun sends SIGTERM to every rank once one has failed.

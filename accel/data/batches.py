@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel.data.masks import get_ltor_masks_and_position_ids, require_eod, require_padding_mask, require_tokens
-from accel.device import get_backend, get_device
+from accel.device.binding import get_backend, get_device
 from accel.distributed.broadcast import broadcast_from
-from accel.distributed.team import Team
+from accel.distributed.communicator import Team
 from accel.errors import ArgumentError, require_choice, require_int
 
 

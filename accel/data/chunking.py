@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from accel import ranks
 from accel.data.rows import OVERFLOW_POLICIES, PackedRows, Pieces, check_row_options, cut_to_fit, make_row
 from accel.data.samples import count_samples, is_batch_of_map, read_samples
 from accel.errors import AccelWarning, ArgumentError, require_choice, require_int
+from accel.launch import ranks
 
 
 class Concatenator:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from accel.device import get_backend
+from accel.device.binding import get_backend
 from accel.errors import ArgumentError, require_int
 from accel_backends.cpu import Cpu
 

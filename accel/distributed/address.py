@@ -7,10 +7,10 @@ import socket
 import zlib
 from typing import NamedTuple
 
-from accel import slurm
 from accel.errors import ArgumentError, DistributedError
-from accel.launch import SCHEDULERS, Placement
-from accel.ranks import LOOPBACK
+from accel.launch import slurm
+from accel.launch.placement import SCHEDULERS, Placement
+from accel.launch.ranks import LOOPBACK
 
 _MPI_LAUNCHERS = set(SCHEDULERS) - {"Slurm"}
 _DEFAULT_PORT = 29500  # torchrun's.

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from accel.distributed.rollcall import roll_call
-from accel.distributed.team import Team, describe_error, remote_error
+from accel.distributed.call_check import roll_call
+from accel.distributed.communicator import Team, describe_error, remote_error
 from accel.errors import DistributedError
 
 _OK, _OK_BUT_LEFT = "ok", "left"

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from accel.device import get_backend, get_device
-from accel.distributed.team import Team, describe_error, remote_error, tensor_bytes, tensor_from_bytes
+from accel.device.binding import get_backend, get_device
+from accel.distributed.communicator import Team, describe_error, remote_error, tensor_bytes, tensor_from_bytes
 from accel.errors import ArgumentError
 
 # What every collective library broadcasts. The rest travels as bytes.

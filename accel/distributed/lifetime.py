@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from accel.device import get_backend
+from accel.device.binding import get_backend
 
 _EXIT_WAIT_SECONDS = 5
 

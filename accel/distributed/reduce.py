@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from accel.distributed.team import Team, tensor_bytes, tensor_from_bytes, whole_value
+from accel.distributed.communicator import Team, tensor_bytes, tensor_from_bytes, whole_value
 from accel.errors import ArgumentError, require_choice
 
 _INTEGER_BYTES = 31

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from accel import deepspeed_agreement, ranks, slurm
-from accel.device import bound_index, get_backend, get_device, has_card_of_its_own
+from accel.device import deepspeed_agreement
+from accel.device.binding import bound_index, get_backend, get_device, has_card_of_its_own
 from accel.distributed.address import StoreLocation, run_name, store_location
 from accel.distributed.lifetime import shut_down_at_exit
 from accel.distributed.rendezvous import Exchange, meet, meet_on_store
 from accel.errors import ArgumentError, DeviceError, require_number
-from accel.launch import SCHEDULERS, Placement
+from accel.launch import ranks, slurm
+from accel.launch.placement import SCHEDULERS, Placement
 
 # Stores that rank 0 does not host, under the variables that were exported for them. A restart goes back there.
 _stores_elsewhere: dict[tuple[str | None, ...], StoreLocation] = {}

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from accel import ranks
-from accel.distributed.rollcall import going_first
-from accel.distributed.team import Team
+from accel.distributed.call_check import going_first
+from accel.distributed.communicator import Team
 from accel.interrupts import Uninterrupted
+from accel.launch import ranks
 
 
 def barrier(*, group: dist.ProcessGroup | None = None) -> None:

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from accel.device import to_device
-from accel.distributed.team import Team
+from accel.device.binding import to_device
+from accel.distributed.communicator import Team
 from accel.ema import checkpoint, state, swap
 from accel.ema.blend import Blender
 from accel.ema.schedule import Exponential, Schedule
@@ -23,7 +23,7 @@ from accel.errors import AccelError, ShardingError, require_choice, require_int,
 from accel.files import user_path
 from accel.interrupts import Uninterrupted
 from accel.sharding import experts, parts
-from accel.sharding.view import swapped
+from accel.sharding.handle import swapped
 from accel.sharding.wrappers import modules_with_extra_state, strip_wrappers
 
 

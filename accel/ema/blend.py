@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
+from accel.device.transfers import copy_into, varying_scalar
 from accel.sharding.assembly import windows
-from accel.transfers import copy_into, varying_scalar
 
 _HOST_ELEMENTS = 1 << 19  # Per thread: stays in cache between the cast and the blend, and is worth a call.
 _DEVICE_ELEMENTS = 1 << 23  # Few launches, for 32 MiB.

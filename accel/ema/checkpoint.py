@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from accel.distributed.team import Team
+from accel.distributed.communicator import Team
 from accel.ema import state
 from accel.ema.folder import FORMAT, MANIFEST, SHARD_FILE, Draft
 from accel.ema.schedule import Schedule

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from accel.distributed.team import Team
+from accel.distributed.communicator import Team
 from accel.ema import checkpoint
 from accel.ema.average import EMA
 from accel.ema.schedule import Power

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from accel import ranks
 from accel.ema.schedule import Schedule
 from accel.ema.tracking import Entry
 from accel.errors import StateError, require_int
+from accel.launch import ranks
 
 _FORMAT, _VERSION = "accel.ema-state", 1
 _FABRIC_PREFIXES = (

@@ -17,9 +17,9 @@ from accel.errors import ArgumentError
 from accel.interrupts import Uninterrupted
 from accel.sharding import parts
 from accel.sharding.assembly import aligned
+from accel.sharding.handle import Shard, View, swapped
 from accel.sharding.slices import sliced_by
 from accel.sharding.transaction import Transaction, transaction
-from accel.sharding.view import Shard, View, swapped
 from accel.sharding.wrappers import modules_with_extra_state, named_tensors
 
 

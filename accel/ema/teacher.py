@@ -11,14 +11,14 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from accel import sharding
+from accel.device.runtime import full_precision
+from accel.device.seeding import derive_seed
+from accel.device.transfers import varying_scalar
 from accel.errors import ArgumentError, require_int, require_number
 from accel.interrupts import Uninterrupted
-from accel.runtime import full_precision
-from accel.seeding import derive_seed
 from accel.sharding.aliases import overlapping
 from accel.sharding.assembly import aligned
-from accel.sharding.view import View, finish_writes
-from accel.transfers import varying_scalar
+from accel.sharding.handle import View, finish_writes
 
 _HOST_ELEMENTS, _DEVICE_ELEMENTS = 1 << 16, 1 << 21
 _EXPONENT_BITS = 0x7F800000

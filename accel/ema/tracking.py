@@ -11,7 +11,7 @@ from torch import nn
 from accel import sharding
 from accel.errors import ArgumentError, ShardingError
 from accel.sharding import aliases, parts
-from accel.sharding.view import Shard, View
+from accel.sharding.handle import Shard, View
 from accel.sharding.wrappers import named_tensors
 
 

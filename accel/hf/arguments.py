@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from accel import ranks
-from accel.device import get_backend, get_device, hardware_name
+from accel.device.binding import get_backend, get_device, hardware_name
+from accel.device.runtime import preferred_dtype, supports
 from accel.distributed.startup import init_distributed
 from accel.errors import AccelWarning, ArgumentError, DeviceError, require_extra, require_int, require_number
-from accel.runtime import preferred_dtype, supports
+from accel.launch import ranks
 
 with require_extra("hf"):
     import transformers

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from accel import ranks
-from accel.distributed.team import Team
+from accel.distributed.communicator import Team
 from accel.errors import ArgumentError, require_extra
 from accel.files import replacing
 from accel.hf.records import Value, read_records
+from accel.launch import ranks
 
 with require_extra("hf"):
     import datasets

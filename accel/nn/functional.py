@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from accel.device.runtime import full_precision
 from accel.errors import ArgumentError, require_int, require_number
-from accel.runtime import full_precision
 
 
 def openai_gelu(x: Tensor) -> Tensor:

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from accel import sharding
+from accel.device.seeding import host_stream, next_layer_stream
 from accel.errors import ArgumentError, require_int, require_number
 from accel.nn.sampler import standard_normal
-from accel.seeding import host_stream, next_layer_stream
 from accel.sharding.gathering import writing
+from accel.sharding.handle import View, finish_writes
 from accel.sharding.parts import place_of
 from accel.sharding.slices import require_whole
-from accel.sharding.view import View, finish_writes
 from accel.sharding.zero import plain_factories
 
 InitMethod = Callable[[torch.Tensor], object]

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from accel import sharding
-from accel.device import get_device
+from accel.device.binding import get_device
+from accel.device.runtime import supports
+from accel.device.seeding import next_layer_stream
 from accel.errors import ArgumentError, DeviceError, require_int
 from accel.nn.init import InitMethod, gather_and_init, zero_run
-from accel.runtime import supports
-from accel.seeding import next_layer_stream
 
 Layer = TypeVar("Layer", nn.Linear, nn.Embedding)
 

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from accel import sharding
+from accel.device.seeding import next_layer_stream
 from accel.errors import AccelWarning, ArgumentError
 from accel.nn.init import InitMethod, initialise, require_callable, zero_run
-from accel.seeding import next_layer_stream
 from accel.sharding import aliases, parts
 from accel.sharding.experts import EXPERT_LIST
+from accel.sharding.handle import View, finish_writes
 from accel.sharding.slices import require_whole
-from accel.sharding.view import View, finish_writes
 from accel.sharding.wrappers import plain_modules, strip_wrappers
 
 _NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)

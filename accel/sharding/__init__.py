@@ -8,7 +8,7 @@ import torch
 
 from accel.errors import ArgumentError, ShardingError
 from accel.sharding import fsdp, zero
-from accel.sharding.view import View
+from accel.sharding.handle import View
 
 
 def views(parameters: Iterable[torch.Tensor]) -> list[View]:

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from accel.distributed.team import Team
+from accel.device.transfers import copy_into
+from accel.distributed.communicator import Team
 from accel.errors import ShardingError
-from accel.sharding.view import Shard, View
-from accel.transfers import copy_into
+from accel.sharding.handle import Shard, View
 
 _BUCKET_BYTES = 32 << 20
 

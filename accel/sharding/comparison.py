@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from accel.distributed.team import Team, tensor_buffer
-from accel.runtime import full_precision
+from accel.device.runtime import full_precision
+from accel.distributed.communicator import Team, tensor_buffer
 
 _ROW = 256
 _CHUNK = _ROW << 14

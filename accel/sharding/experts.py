@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from accel import ranks
 from accel.errors import AccelWarning, ShardingError
+from accel.launch import ranks
 from accel.sharding.internals import deepspeed_module, private, unknown_version
 from accel.sharding.wrappers import plain_modules
 

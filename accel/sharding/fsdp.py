@@ -18,8 +18,8 @@ from torch import nn
 
 from accel.errors import ShardingError
 from accel.sharding.assembly import assemble
+from accel.sharding.handle import View
 from accel.sharding.internals import private, unknown_version
-from accel.sharding.view import View
 
 _PIPELINE_AXES = ("pp", "pipe", "pipeline", "pipeline_parallel", "stage", "stages")
 

@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 
 from accel import sharding
-from accel.distributed.team import Team
+from accel.distributed.communicator import Team
 from accel.errors import ShardingError
 from accel.interrupts import Uninterrupted
 from accel.sharding import experts, slices
 from accel.sharding.comparison import fingerprint, first_that_differs
+from accel.sharding.handle import View, finish_writes
 from accel.sharding.transaction import transaction
-from accel.sharding.view import View, finish_writes
 
 Route = tuple[Any, ...]
 

@@ -13,8 +13,8 @@ import torch
 
 from accel.errors import ShardingError
 from accel.sharding.aliases import memory_of
+from accel.sharding.handle import Shard, View
 from accel.sharding.internals import LiveInstances, private, unknown_version
-from accel.sharding.view import Shard, View
 
 
 class _Lists(NamedTuple):

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel import ranks, sharding
+from accel import sharding
 from accel.errors import ArgumentError
 from accel.interrupts import Uninterrupted
+from accel.launch import ranks
 from accel.sharding import aliases, experts, parts, slices
-from accel.sharding.view import View
+from accel.sharding.handle import View
 from accel.sharding.wrappers import named_tensors, plain_modules, strip_wrappers
 
 

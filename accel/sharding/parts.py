@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from accel import ranks
-from accel.distributed.team import Team
+from accel.distributed.communicator import Team
 from accel.errors import ShardingError
+from accel.launch import ranks
 from accel.sharding import experts, slices
 from accel.sharding.assembly import aligned, assemble, same_members
 from accel.sharding.comparison import first_that_differs
-from accel.sharding.view import Shard, View
+from accel.sharding.handle import Shard, View
 
 
 class Place(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel.distributed.team import Team
+from accel.distributed.communicator import Team
 from accel.errors import ShardingError
 from accel.sharding import experts, fsdp, masters, slices, zero
 from accel.sharding.aliases import memory_of

@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from accel import compiled, sharding
-from accel.distributed.team import Team
+from accel import sharding
+from accel.device import compiled
+from accel.distributed.communicator import Team
 from accel.errors import ArgumentError, ShardingError, require_int
 from accel.files import replacing, require_replaceable, user_path
 from accel.interrupts import Uninterrupted

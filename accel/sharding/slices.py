@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from accel import ranks
 from accel.errors import ShardingError
+from accel.launch import ranks
+from accel.sharding.handle import View
 from accel.sharding.internals import deepspeed_module, private
-from accel.sharding.view import View
 
 _AUTOTP_LAYOUT = "ds_autotp_universal_checkpoint_meta"
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from accel.device.transfers import copy_into
 from accel.distributed.agreement import Agreement
 from accel.interrupts import Uninterrupted
-from accel.sharding.view import View, finish_writes
-from accel.transfers import copy_into
+from accel.sharding.handle import View, finish_writes
 
 _ATTEMPTS = 3
 

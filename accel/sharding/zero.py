@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from accel.errors import ShardingError
 from accel.sharding import masters
+from accel.sharding.handle import Shard, View
 from accel.sharding.internals import LiveInstances, deepspeed_module, private, unknown_version
-from accel.sharding.view import Shard, View
 
 _PARTITIONING = "runtime.zero.partition_parameters"
 _slots = masters.Slots()

@@ -1,5 +1,6 @@
-"""What differs between vendors, one file each. Importing this package imports neither torch nor a vendor's."""
+"""What differs between vendors, one folder each. Importing this package imports neither torch nor a vendor's."""
 
 from accel_backends.base import Backend, Verdict
+from accel_backends.limits import Limit, Refused, Silent, Unsupported
 
-__all__ = ["Backend", "Verdict"]
+__all__ = ["Backend", "Limit", "Refused", "Silent", "Unsupported", "Verdict"]

@@ -6,11 +6,19 @@ import glob
 import importlib
 import importlib.util
 import os
+import re
 import sys
+from collections.abc import Mapping
+from functools import cached_property
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from accel_backends.limits import Declaration, Limit, Limits
 
 if TYPE_CHECKING:
     import torch
+
+_DTYPE_LIMITS = {"torch.float16": Limit.FLOAT16, "torch.bfloat16": Limit.BFLOAT16, "torch.int64": Limit.INT64}
 
 
 class AccelWarning(UserWarning):
@@ -44,6 +52,25 @@ class Backend:
     uploads_from_pinned_memory: bool = False  # Whether only such a copy avoids waiting for the queued work.
     compiles_scalars: bool = False  # Whether each new value of a Python number in an op costs a new graph.
     destroy_group_at_exit: bool = False  # Whether the collective library needs destroy_process_group() to be called.
+    risky_import: bool = False  # Whether importing the package with no card spoils the process for the CPU.
+
+    limits: Limits = MappingProxyType({})
+    chips: Mapping[str, str] = MappingProxyType({})  # For each chip that a limit names, a regex of its hardware_name().
+
+    # What the tools need in order to recognise and describe the vendor.
+    other_names: tuple[str, ...] = ()  # What people write in place of `name`.
+    related_packages: tuple[str, ...] = ()  # Other modules that work only on this device.
+    cuda_shims: tuple[str, ...] = ()  # The last part of the name of each module that poses as CUDA once imported.
+    replacements: Mapping[str, str] = MappingProxyType({})  # Advice in place of the vendor's own functions, by name.
+    finding_code: str = "AC304"  # How `accel check` reports code that works only on this device.
+    card_variable: str | None = None  # Names the one card that the process takes.
+    mode_variables: tuple[str, ...] = ()  # Others that decide how the device behaves. Reports show them.
+    status_command: str | None = None  # The vendor's tool that lists the cards.
+
+    @cached_property
+    def title(self) -> str:
+        """What messages call the device."""
+        return self.name
 
     def __repr__(self) -> str:
         return f"<{self.name} backend{' (simulated)' if self.simulated else ''}>"
@@ -57,6 +84,43 @@ class Backend:
     @property
     def simulated(self) -> bool:
         return bool(self.package and vars(sys.modules.get(self.package, sys)).get("__accel_simulated__"))
+
+    # Limits.
+
+    def release(self) -> str | None:
+        """The version of the vendor's software, or None if it cannot be told. Must not take a device."""
+        return self._installed_version
+
+    @cached_property
+    def _installed_version(self) -> str | None:
+        from importlib import metadata
+
+        try:
+            return metadata.version(self.distribution) if self.distribution else None
+        except metadata.PackageNotFoundError:
+            return None
+
+    def chip(self) -> str | None:
+        """The key of ``chips`` that this process's card matches, if any. May take a device."""
+        product = self.hardware_name(self.device(self.selected_index()))
+        return next((chip for chip, pattern in self.chips.items() if re.fullmatch(pattern, product)), None)
+
+    def in_mode(self, mode: str) -> bool:
+        """Whether this process is in a mode that a limit names. Must not take a device."""
+        raise NotImplementedError(f"A limit of {self.name} names the mode {mode!r}, so override in_mode().")
+
+    def declarations(self, limit: Limit) -> tuple[Declaration, ...]:
+        """All that the backend says about ``limit``, on any chip and release. Needs no torch."""
+        declared = self.limits.get(limit, ())
+        return declared if isinstance(declared, tuple) else (declared,)
+
+    def may_have(self, limit: Limit) -> bool:
+        """Whether ``limit`` holds in this process on some chip. Takes no device."""
+        return any(declaration.may_hold(self) for declaration in self.declarations(limit))
+
+    def limit(self, limit: Limit) -> Declaration | None:
+        """The declaration that holds for this process's card, or None. Asking for the chip may take a device."""
+        return next((declaration for declaration in self.declarations(limit) if declaration.holds(self)), None)
 
     # Detection. Nothing in this group may take a device.
 
@@ -161,6 +225,9 @@ class Backend:
         """Whether the device computes in ``dtype`` at its full width. Being able to allocate it is not enough."""
         import torch
 
+        limit = _DTYPE_LIMITS.get(str(dtype))
+        if limit and self.limit(limit):
+            return False
         if dtype is torch.bfloat16:
             return bool(getattr(self.module, "is_bf16_supported", bool)())
         ordinary = (torch.float32, torch.float16, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)

@@ -10,7 +10,7 @@ from accel_hooks.flags import is_off
 def start_redirection() -> None:
     """Runs when Python starts (accel_run.pth)."""
     if not is_off("ACCEL_RUN"):
-        from accel.port.run.startup import watch_imports
+        from accel.tools.run.startup import watch_imports
 
         watch_imports()
 
@@ -36,4 +36,4 @@ def warn_if_not_redirected() -> None:
 
 def is_watching() -> bool:
     """Whether ``import torch`` will be followed by the redirection."""
-    return any(type(finder).__module__ == "accel.port.run.startup" for finder in sys.meta_path)
+    return any(type(finder).__module__ == "accel.tools.run.startup" for finder in sys.meta_path)

@@ -1,0 +1,199 @@
+"""This process's backend and device."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from typing import TYPE_CHECKING, TypeVar
+
+from accel.device import deepspeed_agreement
+from accel.device.detection import Detection, candidates, detect, import_torch
+from accel.errors import AccelWarning, ArgumentError, DeviceError, require_int
+from accel.launch import ranks
+from accel.nested import map_leaves
+from accel_backends import Backend
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+
+_lock = threading.RLock()
+_backends: list[Backend] = []
+_detection: Detection | None = None
+_device: torch.device | None = None
+_bound_index = 0
+_chosen_index: int | None = None  # The program's own choice, which outranks the local rank.
+
+
+def get_backend() -> Backend:
+    """The backend of this process, chosen on the first call. Takes no device."""
+    return (_detection or _choose()).backend
+
+
+def _choose() -> Detection:
+    global _detection
+    with _lock:
+        import_torch()  # Under `accel run` this chooses the backend.
+        if _detection is None:
+            _backends[:] = candidates()
+            _detection = detect(_backends)
+            deepspeed_agreement.steer(_detection)
+            if problems := _detection.problems():
+                name = _detection.backend.name
+                warnings.warn(f"accel is using {name}. " + " ".join(problems), AccelWarning, stacklevel=3)
+        return _detection
+
+
+def get_device() -> torch.device:
+    """This process's device. The first call binds the process to its card."""
+    if _device is not None:
+        return _device
+    return _bind()
+
+
+def set_device(device: int | str | torch.device) -> None:
+    """Bind the process to a card of your choice, not that of its local rank. A negative index changes nothing.
+
+    On CPU any index is accepted. A Gaudi process keeps the first card that it takes, so call this first.
+    """
+    global _chosen_index
+    backend = get_backend()
+    index = _index_of(device, backend)
+    if index >= 0:
+        with _lock:
+            if _existing(backend, index) != _expected_index():
+                _override_choice(backend, index)
+            _open(backend, index, alone=False)
+            _chosen_index = index
+
+
+def _expected_index() -> int:
+    """The card that the process has, or is going to get. Asking for that one leaves the launcher's setup alone."""
+    return (ranks.placement().local_rank or 0) if _chosen_index is None else _chosen_index
+
+
+def _override_choice(backend: Backend, index: int) -> None:
+    try:
+        backend.override_choice(index)
+    except RuntimeError as error:
+        raise DeviceError(
+            f"Cannot move to {backend.name} device {index}. {error} Call set_device() before any other device use."
+        ) from error
+
+
+def _index_of(device: int | str | torch.device, backend: Backend) -> int:
+    import torch
+
+    if not isinstance(device, (str, torch.device)):
+        return -1 if isinstance(device, int) and device < 0 else require_int("device, unless it is a name,", device)
+    kind, colon, index = str(device).partition(":")
+    if kind != backend.name or (colon and not index.isdecimal()):
+        raise ArgumentError(f"{device!r} is not a {backend.name} device. Pass an index, or accel.device_name(index).")
+    return int(index) if colon else -1
+
+
+def _existing(backend: Backend, index: int) -> int:
+    if backend.one_process_per_device and index >= backend.device_count():
+        raise ArgumentError(f"There is no {backend.name} device {index}: pass an index below {backend.device_count()}.")
+    return index
+
+
+def _bind() -> torch.device:
+    global _chosen_index
+    with _lock:
+        if _device is None:
+            backend = get_backend()
+            # Card 0 proves no choice: any question about the chip opens it.
+            _chosen_index = backend.selected_index() or None
+            _open(backend, _own_index(backend), alone=ranks.placement().world_size == 1)
+        assert _device is not None
+        return _device
+
+
+def _open(backend: Backend, index: int, alone: bool) -> None:
+    global _device, _bound_index
+    check_usable(backend, _backends)
+    try:
+        backend.bind(index, alone)
+    except (RuntimeError, AssertionError) as error:
+        raise DeviceError(
+            f"Could not open {backend.name} device {index}: {error}\n"
+            "Another process may hold it, or this one was forked after device use. `accel doctor` tells more."
+        ) from error
+    _device, _bound_index = backend.device(index), index
+
+
+def check_usable(backend: Backend, others: list[Backend]) -> None:
+    if not backend.one_process_per_device:
+        for other in others:
+            if obstacle := other.cpu_obstacle():
+                verdict = other.probe(requested=True)
+                raise DeviceError(f"{obstacle} To use the card instead ({verdict.reason}): {verdict.remedy}")
+    deepspeed_agreement.check(backend.name)
+
+
+def has_card_of_its_own(backend: Backend) -> bool:
+    """Whether the launcher seems to have shown each task one card. init_distributed() checks that they differ."""
+    return backend.one_process_per_device and len(backend.visible_devices() or []) == 1
+
+
+def _own_index(backend: Backend) -> int:
+    if _chosen_index is not None:
+        return _chosen_index
+    if not backend.one_process_per_device or has_card_of_its_own(backend):
+        return 0
+    index, count = ranks.local_rank(), backend.device_count()
+    # Every process of the node fails, not just the surplus ones, so that none is left waiting.
+    # Loopback proves nothing on rank 0: older Kubeflow gives it MASTER_ADDR=localhost in a job of many nodes.
+    place = ranks.known_placement() if index == 0 else ranks.placement()
+    processes = max(index + 1, place.local_world_size or 0)
+    if processes > count:
+        mask = backend.visible_devices_variable
+        raise DeviceError(
+            f"This node runs at least {processes} processes (this is local rank {index}) and each needs its own "
+            f"{backend.name} device, but only {count} {'is' if count == 1 else 'are'} visible. "
+            f"Start at most {count} per node" + (f", or list more devices in {mask}." if mask else ".")
+        )
+    return index
+
+
+def bound_index() -> int:
+    """Bind, and check that the ranks have not changed under a binding made earlier."""
+    get_device()
+    if (index := _own_index(get_backend())) != _bound_index:
+        raise DeviceError(
+            f"This process took device {_bound_index} before its rank was known, but should have device {index}. "
+            "Set LOCAL_RANK, or call accel.init_distributed(), before the first accel.get_device()."
+        )
+    return index
+
+
+def device_count() -> int:
+    """How many devices this process can see; 1 on CPU. Takes no device."""
+    return get_backend().device_count()
+
+
+def device_name(index: int | None = None) -> str:
+    """The name that torch accepts for this process's device, or for card ``index``, such as ``"npu:3"``."""
+    backend = get_backend()
+    if index is None:
+        return str(_device or backend.device(backend.selected_index() or _own_index(backend)))
+    return str(backend.device(_existing(backend, require_int("index", index))))
+
+
+def hardware_name() -> str:
+    """The product name of this process's device, such as ``"Ascend910B3"``."""
+    return get_backend().hardware_name(get_device())
+
+
+def to_device(nested: T, *, device: torch.device | str | None = None, non_blocking: bool = False) -> T:
+    """Move the tensors and modules in mappings, lists, tuples and dataclasses, keeping each container's type.
+
+    Containers are copied and modules move in place, as they do in torch. Anything else is returned as it is.
+    """
+    import torch
+
+    target = get_device() if device is None else torch.device(device)
+    movable = (torch.Tensor, torch.nn.Module, torch.nn.utils.rnn.PackedSequence)
+    return map_leaves(nested, movable, lambda value: value.to(target, non_blocking=non_blocking))

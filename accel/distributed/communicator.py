@@ -1,0 +1,158 @@
+"""Moving bytes between the ranks of a group, in the forms that every collective library carries."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from accel import errors
+from accel.device.binding import get_backend, get_device
+from accel.distributed.call_check import roll_call
+from accel.distributed.lifetime import free_gloo_after
+from accel.errors import AccelError, ArgumentError, DistributedError
+from accel.launch import ranks
+from accel_backends.cpu import Cpu
+
+_MESSAGE_BYTES = 1024  # Most messages fit, and then need one collective rather than two.
+
+
+class Team:
+    """The ranks of a process group, or this process alone when there is no group."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None, *, call: str | None = None, signature: str = "") -> None:
+        """``call`` names the public function that is about to use the team, for ACCEL_CHECK_COLLECTIVES."""
+        self.group = group
+        if not ranks.active_dist():
+            if ranks.world_size() > 1:
+                raise DistributedError(
+                    f"This is one of {ranks.world_size()} processes, but there is no process group yet, so the result "
+                    "would cover this rank alone. Call accel.init_distributed() first."
+                )
+            self.members, self.index = [0], 0
+            return
+        if group is not None and (not isinstance(group, dist.ProcessGroup) or dist.get_rank(group) < 0):
+            raise ArgumentError(f"Rank {dist.get_rank()} is not in the group it passed. Only members may call.")
+        self.members = dist.get_process_group_ranks(group or dist.group.WORLD)  # type: ignore[arg-type]
+        self.index = dist.get_rank(group)
+        free_gloo_after(group or dist.group.WORLD)
+        if call:
+            roll_call(call, self.members, signature)
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def _on_host(self) -> bool:
+        return self.size == 1 or dist.get_backend(self.group) == "gloo"
+
+    @property
+    def device(self) -> torch.device:
+        """Where tensors must be to travel: HCCL and NCCL refuse host tensors, and gloo refuses most others."""
+        return torch.device("cpu") if self._on_host else get_device()
+
+    def reduces_exactly(self, dtype: torch.dtype) -> bool:
+        return (Cpu() if self._on_host else get_backend()).reduces_exactly(dtype)
+
+    def _words(self, data: bytes) -> torch.Tensor:
+        # int32 is the one integer type that every vendor stores and moves unchanged.
+        padded = np.frombuffer(data + bytes(-len(data) % 4), dtype=np.int32)
+        return torch.from_numpy(padded.copy()).to(self.device)
+
+    def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """Every member's tensor. All have one shape and are on ``self.device``."""
+        if self.size == 1:
+            return [tensor]
+        parts = [torch.empty_like(tensor) for _ in self.members]
+        dist.all_gather(parts, tensor, group=self.group)
+        return parts
+
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        """Every member's bytes, which must be equally many."""
+        if self.size == 1:
+            return [data]
+        rows = torch.stack(self.gather(self._words(data))).cpu().numpy()
+        return [row.tobytes()[: len(data)] for row in rows]
+
+    def broadcast_bytes(self, data: bytes | None, length: int, src: int) -> bytes:
+        if self.size == 1 or length == 0:
+            return data or b""
+        words = self._words((data or b"").ljust(length, b"\0"))
+        dist.broadcast(words, src, group=self.group)
+        return words.cpu().numpy().tobytes()[:length]
+
+    def gather_json(self, value: Any, size: int = _MESSAGE_BYTES) -> list[Any]:
+        head, rest = _split_message(value, size)
+        heads = self.gather_bytes(head)
+        longest = max(map(_rest_length, heads))
+        rests = self.gather_bytes(rest.ljust(longest)) if longest else [b""] * self.size
+        return [json.loads(head[8:] + rest) for head, rest in zip(heads, rests, strict=True)]
+
+    def broadcast_json(self, value: Any, src: int) -> Any:
+        head, rest = _split_message(value)
+        head = self.broadcast_bytes(head, _MESSAGE_BYTES, src)
+        rest = self.broadcast_bytes(rest[: _rest_length(head)], _rest_length(head), src)
+        return json.loads(head[8:] + rest)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on any member it raises on all, so that none goes on to wait for the others.
+
+        The block itself must make no collective call.
+        """
+        try:
+            yield
+        except BaseException as error:
+            self.gather_json(describe_error(error))
+            raise
+        for member, failure in zip(self.members, self.gather_json(None), strict=True):
+            if failure:
+                raise remote_error(failure, member)
+
+
+def describe_error(error: BaseException) -> list[str]:
+    return [type(error).__name__, str(error)]
+
+
+def remote_error(description: list[str], rank: int) -> AccelError:
+    name, message = description
+    kind = getattr(errors, name, None)
+    if isinstance(kind, type) and issubclass(kind, AccelError):
+        return kind(f"On rank {rank}: {message}")
+    return DistributedError(f"Rank {rank} failed with {name}" + (f": {message}" if message else "."))
+
+
+def _split_message(value: Any, size: int = _MESSAGE_BYTES) -> tuple[bytes, bytes]:
+    text, room = json.dumps(value).encode(), size - 8
+    return len(text[room:]).to_bytes(8, "little") + text[:room].ljust(room), text[room:]
+
+
+def _rest_length(head: bytes) -> int:
+    return int.from_bytes(head[:8], "little")
+
+
+def whole_value(value: Any) -> Any:
+    """What a distributed tensor, such as FSDP2's gradient norm, stands for. Collective unless it is replicated."""
+    return value.detach().full_tensor() if hasattr(value, "full_tensor") else value
+
+
+def tensor_buffer(tensor: torch.Tensor) -> memoryview:
+    """The tensor's bytes on the host, copied only if they are not already there and in order."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride() != (1,):
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy().data if len(flat) else memoryview(b"")
+
+
+def tensor_bytes(tensor: torch.Tensor) -> bytes:
+    return tensor_buffer(tensor).tobytes()
+
+
+def tensor_from_bytes(data: bytes, dtype: torch.dtype) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")

@@ -1,0 +1,1 @@
+"""What the commands do: doctor, selftest, check and run."""

@@ -1,0 +1,169 @@
+"""The reasons to hold back a fix that would be right in another place."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+from accel.tools.check.findings import Edit, Fix, Match, Remove, Replace, SetArguments
+from accel.tools.check.guards import failure_is_caught, only_on_cuda
+from accel.tools.check.rules.cuda_api import mask_writes
+from accel.tools.check.rules.distributed import DATA_PARALLEL
+from accel.tools.check.suppression import DIRECTIVE
+from accel.tools.check.tree import FUNCTIONS, Tree, last_name, position
+
+_SWITCHES = ("torch.cuda.device", "torch.cuda.device_of", "torch.accelerator.device_index", *DATA_PARALLEL)
+_SELECTORS = ("torch.cuda.set_device", "torch.accelerator.set_device_index", "torch.accelerator.set_device_idx")
+_SCRIPTERS = ("torch.jit.script", "torch.jit.script_method", "torch.jit.script_if_tracing", "torch.jit.export")
+
+
+def new_code(edit: Edit) -> str:
+    if isinstance(edit, SetArguments):
+        return " ".join(item.value for item in edit.arguments if isinstance(item.value, str))
+    return edit.code if isinstance(edit, Replace) else ""
+
+
+def modules_needed(fix: Fix) -> set[str]:
+    return set(re.findall(r"\b(accel|torch)\.", " ".join(map(new_code, fix.edits))))
+
+
+def is_imported(tree: Tree, module: str, node: ast.AST) -> bool:
+    """Whether an import of ``module`` has run by the time that ``node`` does."""
+    blocks = {parent for _, parent in tree.ancestry(node) if isinstance(parent, (ast.Module, *FUNCTIONS))}
+    aliases = [alias for alias in tree.bindings(module, node) if isinstance(alias, ast.alias)]
+    if any(isinstance(part, ast.Name) and part.id == module for part in ast.walk(node)):
+        return True  # The old code needed it too, and it may be optional elsewhere in the file.
+    return any(tree.parents[tree.parents[one]] in blocks and position(one) < position(node) for one in aliases)
+
+
+def preamble_end(tree: Tree) -> int:
+    """The last line of the docstring and the ``__future__`` imports, which must stay first."""
+    body = tree.module.body
+    first = body[:1] if ast.get_docstring(tree.module, clean=False) is not None else []
+    futures = [node for node in body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
+    return max((node.end_lineno or 0 for node in [*first, *futures]), default=0)
+
+
+class Safety:
+    def __init__(self, tree: Tree, matches: list[Match]) -> None:
+        self._tree, self._matches = tree, matches
+
+    def objection(self, match: Match) -> str | None:
+        return next(self._objections(match.node, match.fix), None) if match.fix else None
+
+    def _objections(self, node: ast.AST, fix: Fix) -> Iterator[str]:
+        tree, modules = self._tree, modules_needed(fix)
+        if not fix.despite_guard and only_on_cuda(tree, node):
+            yield "only CUDA takes this branch, so port its condition first"
+        if "accel" in modules and failure_is_caught(tree, node, {"RuntimeError", "AssertionError"}):
+            yield "its failure is caught, which may be how the script looks for CUDA"
+        if not tree.is_certain(node.func if isinstance(node, ast.Call) else node):
+            yield "the name is bound to more than one thing"
+        if any(parent in self._scripted for _, parent in tree.ancestry(node)):
+            yield "TorchScript cannot call accel"
+        if fix.assumes_one_card and self._changes_card:
+            yield "this file changes CUDA's current card in a way that accel does not follow"
+        if fix.looks_earlier and any(not self._precedes(write, node) for write in self._mask_writes):
+            yield "it might look at the cards before the script sets CUDA_VISIBLE_DEVICES"
+        for module in sorted(modules):
+            yield from self._name_objections(module, node)
+        for edit in fix.edits:
+            yield from self._layout_objections(edit)
+
+    def _name_objections(self, module: str, node: ast.AST) -> Iterator[str]:
+        tree = self._tree
+        bindings = tree.bindings(module, node)
+        others = [one for one in bindings if not (isinstance(one, ast.alias) and tree.imported(one) == module)]
+        from_star = module == "accel" and any(not tree.bindings(module, use) for use in tree.names.get(module, ()))
+        if others or from_star:
+            yield f"the name `{module}` means something else here"
+        if not is_imported(tree, module, node):
+            if bindings and tree.function_of(bindings[0]):
+                yield f"the function imports `{module}` only later or only sometimes"
+            if position(node)[0] <= preamble_end(tree):
+                yield "no import can go before this line"
+        if module == "accel" and tree.source.path.with_name("accel.py").exists():
+            yield "the accel.py beside this file would be imported in place of accel"
+
+    def _layout_objections(self, edit: Edit) -> Iterator[str]:
+        source, node = self._tree.source, edit.node
+        line, column, end_line, end_column = source.span(node)
+        if isinstance(edit, Remove):
+            if any(DIRECTIVE.search(text) for text in source.lines[line - 1 : end_line]):
+                yield "a part of it is marked to be ignored"
+            if not isinstance(node, ast.If) and "#" in source.segment(node):
+                yield "a comment inside it would be lost"
+            return
+        if (string := self._tree.outermost_fstring(node)) and not self._can_edit_within(string, edit):
+            yield "it is inside an f-string"
+        if isinstance(edit, SetArguments):
+            kept = sum(not isinstance(item.value, str) for item in edit.arguments)
+            loses = kept < len(edit.node.args) + len(edit.node.keywords)
+        else:
+            loses = isinstance(edit, Replace)
+        if loses and line != end_line and "#" in source.segment(node):
+            yield "a comment inside it would be lost"
+        if isinstance(edit, Replace):
+            neighbours = source.lines[line - 1][:column][-1:] + source.lines[end_line - 1][end_column:][:1]
+            if re.search(r"\w", neighbours):
+                yield "it has no space between it and a keyword"
+            if edit.kept and not self._is_where_ast_says(edit.kept):
+                yield "its f-string is split up"
+
+    def _can_edit_within(self, string: ast.JoinedStr, edit: Edit) -> bool:
+        text = self._tree.source.segment(string)
+        # Before Python 3.12 a field cannot hold its string's own quotes, and `{x=}` prints its own source.
+        quotes = set(re.findall("['\"]", new_code(edit)))
+        plain = "\n" not in text and not quotes.intersection(text) and not re.search(r"=\s*[}!:]", text)
+        return plain and self._is_where_ast_says(edit.node)
+
+    def _is_where_ast_says(self, node: ast.AST) -> bool:
+        """Before Python 3.12, positions inside f-strings can be wrong."""
+        try:
+            return ast.dump(ast.parse(f"({self._tree.source.segment(node)})", mode="eval").body) == ast.dump(node)
+        except (SyntaxError, IndexError):
+            return False
+
+    def _precedes(self, write: ast.AST, node: ast.AST) -> bool:
+        home = self._tree.function_of(write)
+        return position(write) < position(node) and home in (None, self._tree.function_of(node))
+
+    @cached_property
+    def _mask_writes(self) -> list[ast.AST]:
+        return list(mask_writes(self._tree))
+
+    @cached_property
+    def _changes_card(self) -> bool:
+        tree = self._tree
+        if any(tree.uses(*_SWITCHES)) or "torch.cuda" in tree.starred:
+            return True
+        selectors = {*tree.uses(*_SELECTORS), *(method for method, _ in tree.method_calls("set_device"))}
+        selectors -= {*tree.uses("accel.set_device", "torch.npu.set_device", "torch.hpu.set_device")}
+        for match in self._matches:
+            if match.node in selectors and match.fix and not self.objection(match):
+                selectors.remove(match.node)
+        return bool(selectors)
+
+    @cached_property
+    def _scripted(self) -> set[ast.AST]:
+        """The definitions that TorchScript may compile: those handed to it, and whatever they name."""
+        tree = self._tree
+        classes = tree.nodes[ast.ClassDef]
+        pending: list[ast.AST] = [node for node in classes if "ScriptModule" in map(last_name, node.bases)]
+        for use in tree.uses(*_SCRIPTERS):
+            if not (call := tree.call_of(use)):
+                pending += [tree.parents[use]] if hasattr(tree.parents[use], "decorator_list") else []
+            elif call.args and (functions := self._definitions(call.args[0])):
+                pending += functions
+            else:
+                pending += classes
+        for definition in pending:
+            named = {found for part in ast.walk(definition) for found in self._definitions(part)}
+            pending += named.difference(pending)
+        return set(pending)
+
+    def _definitions(self, node: ast.AST) -> list[ast.AST]:
+        bindings = self._tree.bindings(node.id, node) if isinstance(node, ast.Name) else []
+        return [binding for binding in bindings if isinstance(binding, (ast.FunctionDef, ast.ClassDef))]

@@ -1,0 +1,74 @@
+"""Compiling for the device, and ending the graphs of Gaudi's lazy mode."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import sys
+import warnings
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from accel.tools.run import cards, generators, journal
+from accel.tools.run.devices import Alias, backend
+from accel.tools.run.patching import Function, hide_from_dynamo, replace
+
+_FOR_CUDA = (None, "inductor", "cudagraphs")
+_WORK_WITHOUT_CUDA = {"is_available", "is_initialized", "device_count", "is_current_stream_capturing"}
+
+
+@functools.cache
+def _prepare_dynamo() -> None:
+    importlib.import_module("torch._dynamo.utils").common_constant_types.add(Alias)
+    foldable = importlib.import_module("torch._dynamo.variables.torch").constant_fold_functions
+    # Dynamo listed our wrappers as constants, but traces through them to the originals.
+    foldable.update(dict.fromkeys(map(inspect.unwrap, list(foldable))))
+    for name in {*cards.FUNCTIONS, *generators.FUNCTIONS} - _WORK_WITHOUT_CUDA:
+        # Dynamo would trace torch's own function. After a graph break the user's code calls it, and is redirected.
+        with contextlib.suppress(Exception):  # It is absent, or never traced. The error's class varies by release.
+            torch._dynamo.disallow_in_graph(vars(torch.cuda)[name])
+    hide_from_dynamo(*(module for name, module in list(sys.modules.items()) if name.startswith(f"{__package__}.")))
+
+
+@functools.cache
+def _own_compiler() -> str | None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The list at exit names the compiler.
+        return backend.compile_backend()
+
+
+def _compile(original: Function, model: Any = None, **options: Any) -> Any:
+    asked = options.get("backend")
+    if asked in _FOR_CUDA or backend.queues_work():
+        own = _own_compiler()
+        if own != (asked or "inductor"):
+            journal.record(f"torch.compile -> {own or 'left out, as lazy mode compiles by itself'}")
+        if own is None:
+            return (lambda function: function) if model is None else model
+        if own != "inductor":
+            options = {name: value for name, value in options.items() if name not in ("mode", "options")}
+        options["backend"] = own
+    _prepare_dynamo()
+    return original(model, **options)
+
+
+def _mark_step(*_: Any) -> None:
+    journal.record("mark_step() added")
+    backend.mark_step()
+
+
+def _backward(original: Function, /, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    if torch._C._current_graph_task_id() == -1:  # Not for the inner passes of activation checkpointing.
+        _mark_step()
+
+
+def install() -> None:
+    replace(torch, "compile", _compile)
+    if backend.queues_work():
+        replace(torch.autograd, "backward", _backward)
+        register_optimizer_step_post_hook(_mark_step)

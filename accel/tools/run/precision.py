@@ -1,0 +1,113 @@
+"""Autocast, loss scalers and the fused optimizers that must agree with them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import torch
+
+from accel.tools.run import cards, journal
+from accel.tools.run.callers import called_by_torch, called_by_user, caller
+from accel.tools.run.devices import ON_CPU, backend, cuda_index
+from accel.tools.run.patching import Function, by_name, disguise, replace
+
+# These hand their caller's request on.
+_FORWARDERS = ("torch.amp.", "torch.cuda.amp.", "typing_extensions", "warnings", "_py_warnings")
+
+
+def _is_traced_call() -> bool:
+    """Compiled code enters the autocasts that it was traced with from inside torch."""
+    return caller().f_code.co_name == "_enter_autocast"
+
+
+def _autocast(original: Function, /, *args: Any, **kwargs: Any) -> None:
+    given = by_name(original, args, kwargs)
+    is_cudas = cuda_index(given.get("device_type")) is not None
+    if is_cudas and (_is_traced_call() or not called_by_torch(through=_FORWARDERS)):
+        dtype, enabled = given.get("dtype") or _current_dtype(), given.get("enabled", True)
+        enabled = enabled and dtype != torch.float32
+        if not cards.supports(dtype) and enabled:
+            journal.refuse(f"Autocast to {dtype}", f"This chip lacks that dtype: use {backend.preferred_dtype()}.")
+        journal.record(f"autocast('cuda') -> autocast({backend.name!r}), whose op lists differ")
+        given.update(device_type=backend.name, dtype=dtype if enabled else None, enabled=enabled)
+    original(**given)
+
+
+def _current_dtype() -> torch.dtype:
+    """CUDA's default is float16, which is not everyone's, and a nested region keeps the outer one's."""
+    return torch._C.get_autocast_dtype(backend.name if torch._C.is_autocast_enabled(backend.name) else "cuda")
+
+
+def _is_redirected(device_type: str) -> bool:
+    return str(device_type) == "cuda" and (torch.compiler.is_dynamo_compiling() or not called_by_torch())
+
+
+def _is_enabled(original: Function, device_type: str = "cuda") -> Any:
+    return original(backend.name if _is_redirected(device_type) else device_type)
+
+
+def _set_enabled(original: Function, *args: Any) -> None:
+    if not _is_redirected(args[0] if len(args) == 2 else "cuda"):
+        original(*args)
+        return
+    torch.set_autocast_dtype(backend.name, _current_dtype())
+    original(backend.name, args[-1])
+
+
+def _get_dtype(original: Function, *args: Any, **kwargs: Any) -> Any:
+    (device_type,) = (*args, *kwargs.values()) or ("cuda",)
+    return _current_dtype() if _is_redirected(device_type) else original(*args, **kwargs)
+
+
+def _custom(original: Function, /, *args: Any, device_type: str, **kwargs: Any) -> Any:
+    return original(*args, device_type=backend.name if str(device_type) == "cuda" else device_type, **kwargs)
+
+
+def _scaler(original: Function, /, *args: Any, **kwargs: Any) -> None:
+    given = by_name(original, args, kwargs)
+    device = given.get("device", "cuda")
+    if cuda_index(device) is None and not (str(device).startswith(backend.name) and called_by_user()):
+        original(**given)
+        return
+    scaler, _ = given.pop("self"), given.pop("device", None)
+    vendors = backend.grad_scaler(**{"enabled": True, **given})
+    journal.record(f"GradScaler -> {backend.name}'s")
+    vars(scaler).update(vars(vendors))
+    if not isinstance(scaler, type(vendors)):
+        is_stock = type(scaler) in (torch.amp.GradScaler, torch.cuda.amp.GradScaler)
+        scaler.__class__ = type(vendors) if is_stock else type(type(scaler).__name__, (type(scaler), type(vendors)), {})
+
+
+def _load_scaler(original: Function, scaler: Any, state_dict: dict[str, Any]) -> None:
+    """Ascend's scaler demands a key that a state saved on CUDA lacks."""
+    original(scaler, {**scaler.state_dict(), **state_dict} if state_dict else state_dict)
+
+
+def _optimizer(original: Function, /, *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("capturable"):
+        journal.record("capturable=True -> dropped, as there are no graphs to capture")
+        kwargs["capturable"] = False
+    if kwargs.get("fused") and not ON_CPU:  # Gaudi has no fused kernels, and Ascend's silently ignore a loss scaler.
+        journal.record("fused=True -> the ordinary optimizer")
+        kwargs["fused"] = None
+    original(*args, **kwargs)
+
+
+def install() -> None:
+    replace(torch.autocast, "__init__", _autocast)
+    replace(torch, "is_autocast_enabled", _is_enabled)
+    replace(torch, "set_autocast_enabled", _set_enabled)
+    for name in ("get_autocast_dtype", "get_autocast_gpu_dtype"):
+        replace(torch, name, _get_dtype)
+    decorators = ("custom_fwd", "custom_bwd")
+    for name in decorators:
+        replace(torch.amp, name, _custom)
+    for module in (torch.cuda.amp, sys.modules["torch.cuda.amp.autocast_mode"]):
+        disguise(module, {name: functools.partial(getattr(torch.amp, name), device_type="cuda") for name in decorators})
+    replace(torch.amp.GradScaler, "__init__", _scaler)
+    if backend.name == "npu":
+        replace(backend.module.amp.GradScaler, "load_state_dict", _load_scaler)
+    for optimizer in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad):
+        replace(optimizer, "__init__", _optimizer)

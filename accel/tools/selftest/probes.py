@@ -1,0 +1,192 @@
+"""Experiments behind the simulator's rules. Each returns what it saw, or raises what the device raised.
+
+They use only torch and the vendors' public names, so they run the same way on real cards.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn import functional as F
+
+import accel
+from accel.tools.selftest.results import Skip
+
+
+def _ones(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return torch.ones(shape, dtype=dtype).to(accel.get_device())
+
+
+def _works(result: torch.Tensor) -> str:
+    result.cpu()  # A device may put off its error until the value is needed.
+    return "works"
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def host_operand() -> str:
+    return _works(_ones(2) + torch.ones(2))
+
+
+def host_scalar_and_index() -> str:
+    return _works((_ones(2) + torch.tensor(1.0))[torch.tensor([0])])
+
+
+def numpy() -> str:
+    _ones(2).numpy()
+    return "works"
+
+
+def host_rng_state() -> str:
+    state, first = torch.get_rng_state(), torch.rand(16, device=accel.get_device()).cpu()
+    torch.set_rng_state(state)
+    return "same draws" if torch.equal(torch.rand(16, device=accel.get_device()).cpu(), first) else "other draws"
+
+
+def second_index() -> str:
+    return _works(torch.ones(2, device=torch.device(accel.get_device().type, 1)))
+
+
+def compute_in(dtype: torch.dtype) -> str:
+    return _works(_ones(2, 2, dtype=dtype) + 1)
+
+
+def allocate(dtype: torch.dtype) -> str:
+    return _works(torch.empty(2, dtype=dtype, device=accel.get_device()))
+
+
+def float64_width() -> str:
+    kept = torch.tensor([1 + 2**-40], dtype=torch.float64).to(accel.get_device()).cpu().item() != 1
+    return "64 bits" if kept else "32 bits"
+
+
+def int64_width() -> str:
+    factor = torch.tensor([2**20]).to(accel.get_device())
+    return "64 bits" if (factor * factor).cpu().item() == 2**40 else "32 bits"
+
+
+def int64_copy() -> str:
+    return "64 bits" if torch.tensor([2**40]).to(accel.get_device()).cpu().item() == 2**40 else "32 bits"
+
+
+def double_cast() -> str:
+    return _name(_ones(2).double().dtype)
+
+
+def channels_last() -> str:
+    return _works(_ones(2, 3, 4, 4).to(memory_format=torch.channels_last))
+
+
+def generator() -> str:
+    torch.Generator(accel.get_device().type)
+    return "works"
+
+
+def step_closure() -> str:
+    core, calls = importlib.import_module(f"{accel.get_backend().package}.core"), []
+    core.add_step_closure(lambda: calls.append(1))
+    early = bool(calls)
+    core.mark_step()
+    accel.synchronize()
+    return "runs at once" if early else "runs at mark_step" if calls else "never runs"
+
+
+def _compilations(work: Callable[[], object]) -> int:
+    module = accel.get_backend().module
+    if not hasattr(module, "metric_global"):
+        raise Skip("it shows only in a real card's count of compiled graphs")
+    accel.synchronize()
+    metric = module.metric_global("graph_compilation")
+    before = dict(metric.stats())["TotalNumber"]
+    work()
+    return int(dict(metric.stats())["TotalNumber"] - before)
+
+
+def unmarked_steps() -> str:
+    weight = _ones(37, 41).requires_grad_()
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+
+    def two_steps() -> None:
+        for _ in range(2):
+            weight.square().sum().backward()
+            optimizer.step()
+
+    return "run" if _compilations(two_steps) else "stay queued"
+
+
+def dynamic_shape() -> str:
+    def select(count: int) -> torch.Tensor:
+        return _ones(43)[(torch.arange(43) < count).to(accel.get_device())].exp().cpu()
+
+    select(11)
+    return "compiles again" if _compilations(lambda: select(29)) else "reuses its graph"
+
+
+def compile_with(backend: str) -> str:
+    torch.compiler.reset()
+    return _works(torch.compile(lambda x: x.sin() + 1, backend=backend)(_ones(2)))
+
+
+def autocast_dtype(op: str, dtype: torch.dtype | None = None) -> str:
+    x = _ones(4, 4)
+    ops: dict[str, Callable[[], torch.Tensor]] = {
+        "matmul": lambda: x @ x,
+        "softmax": lambda: (x @ x).softmax(-1),
+        "layer_norm": lambda: F.layer_norm(x @ x, (4,)),
+        "exp": lambda: (x @ x).exp(),
+        "bce": lambda: F.binary_cross_entropy(x / 2, x),
+    }
+    with torch.autocast(x.device.type, dtype):
+        return _name(ops[op]().dtype)
+
+
+def fused_optimizer_with_scaler() -> str:
+    weight = _ones(4).requires_grad_()
+    optimizer = torch.optim.AdamW([weight], fused=True)
+    scaler = accel.grad_scaler(torch.float16)
+    scaler.scale((weight * 1e38).sum()).backward()
+    scaler.step(optimizer)
+    return "skips a step that overflowed" if weight.tolist() == [1] * 4 else "takes a step that overflowed"
+
+
+def reduce(op: str, dtype: torch.dtype) -> str:
+    tensor = _ones(2, dtype=dtype)
+    dist.all_reduce(tensor, getattr(dist.ReduceOp, op))
+    return _works(tensor)
+
+
+def reduce_large_integer(dtype: torch.dtype) -> str:
+    tensor = torch.tensor([2**24 + 1], dtype=dtype).to(accel.get_device())
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return "exact" if tensor.item() == 2**24 + 1 else "rounded"
+
+
+def reduce_host_tensor() -> str:
+    dist.all_reduce(torch.ones(2))
+    return "works"
+
+
+def reduce_transposed() -> str:
+    tensor = _ones(2, 3).T
+    dist.all_reduce(tensor)
+    return _works(tensor)
+
+
+def receive_from_anyone() -> str:
+    dist.irecv(_ones(2))  # Nobody sends, so never wait for it.
+    return "works"
+
+
+def start_group(*, backend: bool, device_id: bool) -> str:
+    """A group is running, so torch's own function objects to that. Only a narrower signature gives a TypeError."""
+    options: dict[str, Any] = {"backend": accel.get_backend().collectives} if backend else {}
+    if device_id:
+        options["device_id"] = torch.device(accel.get_device().type, 0)
+    dist.init_process_group(**options)
+    return "works"

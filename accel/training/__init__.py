@@ -1,0 +1,1 @@
+"""What a training loop calls on every step."""

@@ -1,0 +1,3 @@
+from accel_backends.ascend.backend import Ascend
+
+__all__ = ["Ascend"]

@@ -1,0 +1,133 @@
+"""Huawei Ascend, reached through ``torch_npu``."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import sys
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from accel_backends.ascend.limits import CHIPS, LIMITS
+from accel_backends.base import AccelWarning, Backend, Verdict
+from accel_backends.limits import Limit
+
+if TYPE_CHECKING:
+    import torch
+
+_PROBE = (
+    "import json, sys; sys.path[:] = sys.argv[1:]; from accel_backends.ascend import Ascend;"
+    "print('\\nverdict:' + json.dumps(Ascend().probe(requested=True)))"
+)
+_PROBE_SECONDS = 120
+_DEFAULT_EXEC_SECONDS = 1836
+_MAX_EXEC_SECONDS = 17340  # The most that HCCL accepts on every chip. Asking for the chip's name would open a card.
+
+
+class Ascend(Backend):
+    name = "npu"
+    title = "Ascend"
+    limits = LIMITS
+    chips = CHIPS
+    collectives = "hccl"
+    package = "torch_npu"
+    distribution = "torch-npu"
+    device_nodes = ("/dev/davinci[0-9]*",)
+    visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    setup_hint = (
+        "Install the Ascend driver, CANN and the torch-npu that matches torch, run CANN's set_env.sh before Python, "
+        "and check that `npu-smi info` lists the cards. To work without them, set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+    )
+    other_names = ("ascend",)
+    related_packages = ("torchair",)
+    cuda_shims = ("transfer_to_npu",)
+    finding_code = "AC302"
+    mode_variables = ("ASCEND_HOME_PATH", "INF_NAN_MODE_ENABLE")
+    status_command = "npu-smi info"
+
+    def probe(self, requested: bool) -> Verdict:
+        if not requested and not self._is_loaded() and self.is_installed():
+            # Loading torch_npu cannot be undone and, with no card, would break the CPU that we then fall back to.
+            verdict = self._probe_in_child()
+            if not verdict.usable:
+                return verdict
+        return super().probe(requested)
+
+    def _is_loaded(self) -> bool:
+        return sys.modules.get("torch_npu") is not None
+
+    def _probe_in_child(self) -> Verdict:
+        import json
+        import subprocess
+
+        command = [sys.executable, "-c", _PROBE, *sys.path]
+        try:
+            child = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS)
+        except subprocess.TimeoutExpired:
+            return Verdict(False, f"importing torch_npu did not finish in {_PROBE_SECONDS} s", self.setup_hint)
+        _, found, answer = child.stdout.rpartition("\nverdict:")
+        if not found:
+            return Verdict(False, f"importing torch_npu crashed (exit status {child.returncode})", self.setup_hint)
+        return Verdict(*json.loads(answer.splitlines()[0]))
+
+    def judge_count(self, count: int) -> Verdict:
+        variable, listed = self.visible_devices_variable, self.visible_devices() or []
+        mask = os.environ.get(variable, "")
+        found = f"{count} visible with {variable}={mask!r}"
+        if not re.fullmatch(r"([0-9]+(,[0-9]+)*,*)?", mask):  # An empty entry ends the list too.
+            remedy = f"Write {variable} as plain ids and single commas, such as 0,1,2,3: no ranges and no spaces."
+            return Verdict(count > 0, f"{found}, which CANN reads only up to the first stray character", remedy)
+        if (ids := [int(entry) for entry in listed]) != sorted(set(ids)):
+            remedy = f"Set {variable}={','.join(map(str, sorted(set(ids))))}."
+            return Verdict(count > 0, f"{found}, whose ids must be in ascending order", remedy)
+        return super().judge_count(count)
+
+    def cpu_obstacle(self) -> str | None:
+        if not self._is_loaded() or self.probe(requested=True).usable:
+            return None
+        return (
+            "torch_npu is loaded but has no usable card, and then optimizers, activation checkpointing and DataLoader "
+            "workers fail even on CPU tensors. To train on the CPU, start Python with TORCH_DEVICE_BACKEND_AUTOLOAD=0 "
+            "and do not import torch_npu."
+        )
+
+    def grad_scaler(self, **options: Any) -> Any:
+        # Older chips saturate instead of making inf, which only this class can detect.
+        return self.module.amp.GradScaler(**options)
+
+    def compile_backend(self) -> str:
+        from importlib.metadata import PackageNotFoundError, version
+
+        try:
+            version("triton-ascend")
+        except PackageNotFoundError:
+            message = "Compiling with aot_eager, which fuses nothing: inductor needs triton-ascend."
+            warnings.warn(message, AccelWarning, stacklevel=3)
+            return "aot_eager"
+        return "inductor"
+
+    def prepare_collectives(self, timeout: float) -> None:
+        # HCCL has its own limit, 120 s by default, on how far apart ranks may reach their first collective.
+        os.environ.setdefault("HCCL_CONNECT_TIMEOUT", str(min(max(int(timeout), 120), 7200)))
+        # Its limit on a running collective ignores the group's timeout too. torch_npu derives HCCL_EVENT_TIMEOUT from
+        # it, and its watchdog enforces timeouts that are shorter (csrc/distributed/ProcessGroupHCCL.cpp).
+        if timeout > _DEFAULT_EXEC_SECONDS and "HCCL_EXEC_TIMEOUT" not in os.environ:
+            os.environ["HCCL_EXEC_TIMEOUT"] = str(min(math.ceil(timeout), _MAX_EXEC_SECONDS))
+            if timeout > _MAX_EXEC_SECONDS:
+                message = (
+                    f"Collectives will time out after {_MAX_EXEC_SECONDS} s, not {timeout:g} s: older Ascend chips "
+                    "accept no more. If yours does, set HCCL_EXEC_TIMEOUT."
+                )
+                warnings.warn(message, AccelWarning, stacklevel=3)
+
+    def reduces_exactly(self, dtype: torch.dtype) -> bool:
+        import torch
+
+        if dtype is torch.int64:
+            return not self.limit(Limit.REDUCE_INT64)
+        return super().reduces_exactly(dtype)
+
+    def make_deterministic(self) -> None:
+        os.environ["HCCL_DETERMINISTIC"] = "true"  # torch_npu does not recognise "1".
+        super().make_deterministic()

@@ -1,0 +1,3 @@
+from accel_backends.cpu.backend import Cpu
+
+__all__ = ["Cpu"]

@@ -1,0 +1,3 @@
+from accel_backends.cuda.backend import Cuda
+
+__all__ = ["Cuda"]

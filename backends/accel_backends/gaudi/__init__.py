@@ -1,0 +1,3 @@
+from accel_backends.gaudi.backend import Gaudi
+
+__all__ = ["Gaudi"]

@@ -1,0 +1,154 @@
+import json
+import re
+import sys
+import types
+
+import pytest
+import torch
+
+import accel
+from accel.tools.selftest import probes, report, results, rules, worker
+from accel.tools.selftest.results import Result
+from support import ROOT, SIMULATED, finish, install, python, run, start, torchrun
+
+SELFTEST = [sys.executable, "-m", "accel", "selftest"]
+NEEDS_A_GRAPH_COMPILER = {"rule.dynamic_shape", "rule.unmarked_steps"}
+
+
+def sabotage(folder, code):
+    """A folder for PYTHONPATH whose code runs in every process that imports torch."""
+    files = {"sabotage.py": f"import os, accel, torch\n{code}\ndef load(): pass"}
+    return install(folder, "sabotage", files, "[torch.backends]\nsabotage = sabotage:load\n")
+
+
+def by_name(output):
+    return {result["name"]: Result(**result) for result in json.loads(output)["results"]}
+
+
+def make_checks(*patterns):
+    accel.init_distributed(force=True)
+    checks = [check for check in worker.plan(list(patterns)) if callable(check.probe)]
+    return [results.run(check.name, check.probe, check.expected) for check in checks]
+
+
+@pytest.mark.accel("cpu", "cuda", *SIMULATED)
+@pytest.mark.filterwarnings("ignore:Gaudi has no kernels")
+def test_every_promise_is_kept():
+    found = make_checks("promise.*")
+    assert len(found) >= 16
+    assert [result for result in found if result.status != "passed"] == []
+
+
+def assert_rules_hold(monkeypatch):
+    monkeypatch.setattr("accel_sim.hazards._strict", False)
+    found = make_checks("rule.*")
+    assert len(found) >= 20
+    assert {result.name: result for result in found if result.status != "as simulated"}.keys() <= NEEDS_A_GRAPH_COMPILER
+
+
+@pytest.mark.accel(*SIMULATED, fresh=True)  # On Gaudi, importing transformers replaces torch.compile.
+def test_the_simulator_follows_the_rules(monkeypatch):
+    assert_rules_hold(monkeypatch)
+
+
+@pytest.mark.accel("hpu", "npu", ranks=2)
+def test_collectives_between_two_ranks(monkeypatch):
+    assert [result.status for result in make_checks("promise.all_reduce", "promise.broadcast")] == ["passed"] * 2
+    monkeypatch.setattr("accel_sim.hazards._strict", False)
+    assert {result.status for result in make_checks("rule.reduce_*")} == {"as simulated"}
+
+
+@pytest.mark.accel("gaudi1", "ascend910a")
+def test_first_generation_chips_follow_their_own_rules(monkeypatch):
+    assert [result for result in make_checks("promise.*") if result.is_bad] == []
+    assert_rules_hold(monkeypatch)
+
+
+@pytest.mark.accel("hpu")
+@pytest.mark.parametrize(("counts", "seen"), [([4, 6], "compiles again"), ([4, 4], "reuses its graph")])
+def test_recompilation_is_read_from_the_cards_counter(monkeypatch, counts, seen):
+    readings = iter(counts)
+    metric = types.SimpleNamespace(stats=lambda: [("TotalNumber", next(readings))])
+    monkeypatch.setattr("accel_sim.hazards._strict", False)
+    monkeypatch.setattr(torch.hpu, "metric_global", {"graph_compilation": metric}.get, raising=False)
+    assert probes.dynamic_shape() == seen
+
+
+@pytest.mark.parametrize(("backend", "heading"), [("hpu", "Gaudi"), ("npu", "Ascend")])
+def test_every_documented_rule_has_a_probe(backend, heading):
+    text = (ROOT / "docs" / "simulator.md").read_text()
+    tables = "".join(text.split(f"### {name}\n")[1].split("\n#")[0] for name in ("Both", heading))
+    rows = [row for row in re.findall(r"^\| (.+?) \|", tables, re.M) if row != "Doing this"]
+    probed = tuple(beginning for beginning, its_rules in rules.VENDORS[backend].rules.items() if its_rules)
+    assert [row for row in rows if not row.startswith(probed)] == []
+    assert len(rows) == len(probed)
+
+
+@pytest.mark.parametrize("backend", rules.VENDORS)
+def test_probes_that_need_their_own_process_run_in_one(backend):
+    names = [f"rule.{r.name}" for row in rules.VENDORS[backend].rules.values() for r in row if not callable(r.probe)]
+    output = run([*SELFTEST, "--json", "--only", *names], ACCEL_SIMULATE=backend).stdout
+    assert {name: result.status for name, result in by_name(output).items()} == dict.fromkeys(names, "as simulated")
+    assert json.loads(output)["device"]["backend"] == backend
+    assert json.loads(output)["versions"]["torch"] == torch.__version__
+
+
+def test_a_broken_promise_a_crash_and_a_wrong_rule_are_each_reported(tmp_path):
+    code = "accel.set_seed = lambda seed: None\naccel.empty_cache = os.abort\ntorch.Tensor.double = torch.Tensor.half"
+    only = ["promise.memory", "promise.seeding", "rule.double_cast", "rule.numpy", "rule.two_cards"]
+    variables = {"ACCEL_SIMULATE": "npu", "ACCEL_SIMULATE_DEVICES": 1, "PYTHONPATH": sabotage(tmp_path, code)}
+    done = run([*SELFTEST, "--only", *only], check=False, **variables)
+    assert done.returncode == 1
+    for line in (
+        r"Device +npu: Ascend910B3 \(simulated\)",
+        r"FAILED +promise.memory +the process was killed by signal 6",
+        r"FAILED +promise.seeding +raises AssertionError: draws after the same seed",
+        r"as simulated rule.numpy",
+        r"DIFFERS +rule.double_cast +float16\n +simulator: float32",
+        r"skipped +rule.two_cards +it needs 2 cards",
+        r"FAILED: 2 failed, 1 as simulated, 1 differs, 1 skipped",
+    ):
+        assert re.search(f"^{line}", done.stdout, re.M), done.stdout
+
+
+def test_a_rank_that_fails_before_a_collective_leaves_none_waiting(tmp_path):
+    code = "if os.environ.get('RANK') == '1': accel.to_device = accel.broadcast_data = None"
+    only = ["promise.device", "promise.seeding", "promise.broadcast", "promise.gathered"]
+    command = [*torchrun(2), *SELFTEST[1:], "--json", "--only", *only]
+    done = finish(start(command, PYTHONPATH=sabotage(tmp_path, code)), check=False, timeout=120)
+    found = by_name(done.stdout)
+    assert done.returncode == 1
+    assert [found[name].status for name in only] == ["failed", "passed", "failed", "skipped"]
+    assert found["promise.device"].seen.startswith("rank 1: raises TypeError")
+    assert found["promise.broadcast"].seen.startswith("rank 0: left waiting for another rank; rank 1: raises TypeError")
+
+
+def test_the_command_imports_no_torch_and_outlives_a_child_that_does_not_answer():
+    code = """
+        import sys, accel.cli
+        print(accel.cli.main(["selftest", "--timeout", "0.01"]), "torch" in sys.modules)
+    """
+    output = python(code).stdout
+    assert re.search(r"FAILED +start +no answer within 0.01 s", output)
+    assert output.endswith("1 False\n")
+
+
+@pytest.mark.parametrize(("simulated", "ok"), [(True, False), (False, True)])
+def test_a_rule_that_differs_is_a_failure_only_of_the_simulator(simulated, ok):
+    assert report.build({"device": {"simulated": simulated}}, [Result("rule.x", "differs")])["ok"] is ok
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (NotImplementedError("no such op here"), "as simulated"),
+        (RuntimeError("the card is busy"), "differs"),
+        (AttributeError("no such op here"), "differs"),
+        (results.Skip("no card"), "skipped"),
+    ],
+)
+def test_an_error_agrees_only_in_both_kind_and_wording(error, status):
+    def probe():
+        raise error
+
+    assert results.run("rule.x", probe, "raises RuntimeError: such op").status == status
