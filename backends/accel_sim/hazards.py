@@ -84,7 +84,7 @@ def report(kind: str, detail: str = "") -> None:
     """Record a hazard. In strict mode, raise if the user's code or accel is the cause."""
     frames, frame = [], sys._getframe(1)
     while frame is not None:
-        if not _module(frame).startswith("accel.tools."):  # `accel run` only hands a call on.
+        if not _module(frame).startswith("accel.tools.run."):  # `accel run` only hands a call on.
             frames.append(frame)
         frame = frame.f_back  # type: ignore[assignment]
     if any(_module(frame) == "torch._tensor_str" for frame in frames):
