@@ -12,7 +12,7 @@ from torch import Tensor
 from accel.data.masks import get_ltor_masks_and_position_ids, require_eod, require_padding_mask, require_tokens
 from accel.device.binding import get_backend, get_device
 from accel.distributed.broadcast import broadcast_from
-from accel.distributed.communicator import Team
+from accel.distributed.communicator import Communicator
 from accel.errors import ArgumentError, require_choice, require_int
 
 
@@ -53,7 +53,9 @@ def get_batch(
     if group is None:
         data = {name: _upload(tensor) for name, tensor in _read(source).items()}
     else:
-        data = broadcast_from(lambda: _read(source), Team(group, call="data.get_batch"))
+        comm = Communicator(group)
+        comm.check_in("data.get_batch")
+        data = broadcast_from(lambda: _read(source), comm)
     tokens, labels = data["text"][:, :-1].contiguous(), data["text"][:, 1:].contiguous()
     mask, loss_mask, positions = get_ltor_masks_and_position_ids(
         tokens, eod_token, reset_position_ids, reset_attention_mask, eod_mask_loss, dense_mask=dense_mask

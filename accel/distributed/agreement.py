@@ -12,8 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from accel.distributed.call_check import roll_call
-from accel.distributed.communicator import Team, describe_error, remote_error
+from accel.distributed.communicator import Communicator, describe_error, remote_error
 from accel.errors import DistributedError
 
 _OK, _OK_BUT_LEFT = "ok", "left"
@@ -31,13 +30,13 @@ class Agreement:
 
     def __init__(self, call: str, signatures: Mapping[Any, str]) -> None:
         """Collective. ``signatures`` gives, for each group, a text that its members must have in common."""
-        teams = {group: Team(group) for group in signatures}
+        comms = {group: Communicator(group) for group in signatures}
         self._ballots: list[_Ballot] = []
-        for group, team in sorted(teams.items(), key=lambda item: -item[1].size):
-            covered = any(set(team.members) <= set(ballot.team.members) for ballot in self._ballots)
-            if team.size > 1 and not covered:
-                roll_call(call, team.members)
-                self._ballots.append(_Ballot(team, call, signatures[group]))
+        for group, comm in sorted(comms.items(), key=lambda item: -item[1].size):
+            covered = any(set(comm.members) <= set(ballot.comm.members) for ballot in self._ballots)
+            if comm.size > 1 and not covered:
+                comm.check_in(call)
+                self._ballots.append(_Ballot(comm, call, signatures[group]))
 
     def confirm(self, *, last: bool = False) -> None:
         """Wait for every rank to get here, or raise what made one of them fail."""
@@ -66,12 +65,12 @@ class Agreement:
 
 
 class _Ballot:
-    def __init__(self, team: Team, call: str, signature: str) -> None:
-        self.team, self._call, self._round = team, call, 0
+    def __init__(self, comm: Communicator, call: str, signature: str) -> None:
+        self.comm, self._call, self._round = comm, call, 0
         self._is_complete = True
         digest = hashlib.sha256(f"{call}({signature})".encode()).digest()
-        messages = team.gather_bytes(secrets.token_bytes(_TOKEN_BYTES) + digest)
-        if strays := [rank for rank, data in zip(team.members, messages, strict=True) if not data.endswith(digest)]:
+        messages = comm.gather_bytes(secrets.token_bytes(_TOKEN_BYTES) + digest)
+        if strays := [rank for rank, data in zip(comm.members, messages, strict=True) if not data.endswith(digest)]:
             raise DistributedError(
                 f"Rank {dist.get_rank()} called accel.{call}(), but rank {strays[0]} made another call or passed other "
                 "parameters. Every rank must pass the same ones. Pipeline stages must pass their data-parallel group=."
@@ -80,12 +79,12 @@ class _Ballot:
         prefix = f"accel/agreement/{messages[0][:_TOKEN_BYTES].hex()}"
         self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
         # A store that the user made has a timeout of its own. Some vendors' libraries do not show the group's.
-        library = (team.group or dist.group.WORLD)._get_backend(team.device)  # type: ignore[union-attr]
+        library = (comm.group or dist.group.WORLD)._get_backend(comm.device)  # type: ignore[union-attr]
         self._timeout = getattr(getattr(library, "options", None), "_timeout", self._store.timeout)  # type: ignore[attr-defined]
 
     def cast(self, *, leaving: bool = False) -> None:
         left, votes = divmod(self._store.add(f"votes/{self._round}", 1 + leaving * _LEAVING), _LEAVING)
-        if votes == self.team.size:
+        if votes == self.comm.size:
             self._store.compare_set(f"result/{self._round}", "", _OK_BUT_LEFT if left else _OK)
 
     def vote(self) -> None:
@@ -106,8 +105,8 @@ class _Ballot:
     def close(self) -> None:
         if not self._is_complete:
             return
-        self.team.gather_bytes(bytes(4))  # Everyone has read the results, so rank 0 may take the store with it.
-        for number in range(self._round) if self.team.index == 0 else ():
+        self.comm.gather_bytes(bytes(4))  # Everyone has read the results, so rank 0 may take the store with it.
+        for number in range(self._round) if self.comm.index == 0 else ():
             self._store.delete_key(f"votes/{number}")
             self._store.delete_key(f"result/{number}")
 
@@ -118,5 +117,5 @@ class _Ballot:
     def linger(self) -> None:
         """Rank 0 may host the store. If it exited at once, the others would not learn the cause."""
         deadline = time.monotonic() + _LINGER_SECONDS
-        while dist.get_rank() == 0 and self._store.add("informed", 0) < self.team.size and time.monotonic() < deadline:
+        while dist.get_rank() == 0 and self._store.add("informed", 0) < self.comm.size and time.monotonic() < deadline:
             time.sleep(0.005)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from accel.device.binding import get_backend, get_device
-from accel.distributed.communicator import Team, describe_error, remote_error, tensor_bytes, tensor_from_bytes
+from accel.distributed.communicator import Communicator, describe_error, remote_error, tensor_bytes, tensor_from_bytes
 from accel.errors import ArgumentError
 
 # What every collective library broadcasts. The rest travels as bytes.
@@ -34,27 +34,27 @@ def broadcast_data(
     that the device would alter or refuse, such as float64 on Gaudi, arrives unchanged on the CPU. If the data is
     malformed, every rank raises.
     """
-    return broadcast_from(
-        lambda: data, Team(group, call="broadcast_data", signature="" if src is None else f"src={src}"), src
-    )
+    comm = Communicator(group)
+    comm.check_in("broadcast_data", "" if src is None else f"src={src}")
+    return broadcast_from(lambda: data, comm, src)
 
 
-def broadcast_from(produce: Callable[[], Any], team: Team, src: int | None = None) -> dict[Any, torch.Tensor]:
+def broadcast_from(produce: Callable[[], Any], comm: Communicator, src: int | None = None) -> dict[Any, torch.Tensor]:
     """Call ``produce`` on ``src`` alone, and broadcast its tensors or its exception."""
-    src = team.members[0] if src is None else src
-    if src not in team.members:
-        raise ArgumentError(f"src={src!r} is not in the group. Pass one of its global ranks, {team.members}.")
+    src = comm.members[0] if src is None else src
+    if src not in comm.members:
+        raise ArgumentError(f"src={src!r} is not in the group. Pass one of its global ranks, {comm.members}.")
     data: Any = None
-    if team.members[team.index] == src:
+    if comm.members[comm.index] == src:
         try:
             data = produce()
             entries = _describe(data, src)
         except BaseException as error:
-            team.broadcast_json({"error": describe_error(error)}, src)
+            comm.broadcast_json({"error": describe_error(error)}, src)
             raise
-        team.broadcast_json({"entries": entries}, src)
+        comm.broadcast_json({"entries": entries}, src)
     else:
-        header = team.broadcast_json(None, src)
+        header = comm.broadcast_json(None, src)
         if "error" in header:
             if header["error"][0] == "StopIteration":  # The data has ended, which is no failure.
                 raise StopIteration
@@ -64,7 +64,7 @@ def broadcast_from(produce: Callable[[], Any], team: Team, src: int | None = Non
     received = {}
     for lane in dict.fromkeys((entry.dtype, entry.fits_device) for entry in entries):
         members = [entry for entry in entries if (entry.dtype, entry.fits_device) == lane]
-        flat = _send(members, data, team, src)
+        flat = _send(members, data, comm, src)
         for entry, part in zip(members, flat.split([math.prod(entry.shape) for entry in members]), strict=True):
             # Views of one buffer would share a version counter, and be saved together.
             received[entry.key] = part.view(entry.shape).clone() if len(members) > 1 else part.view(entry.shape)
@@ -97,20 +97,20 @@ def _fits_device(tensor: torch.Tensor) -> bool:
     return False
 
 
-def _send(entries: list[_Entry], data: Any, team: Team, src: int) -> torch.Tensor:
+def _send(entries: list[_Entry], data: Any, comm: Communicator, src: int) -> torch.Tensor:
     """Broadcast tensors of one dtype as one flat tensor."""
     dtype, fits = getattr(torch, entries[0].dtype), entries[0].fits_device
     count = sum(math.prod(entry.shape) for entry in entries)
     tensors = None if data is None else [data[entry.key].detach() for entry in entries]
     if fits and entries[0].dtype in _NATIVE:
-        place = team.device if team.size > 1 else get_device()
+        place = comm.device if comm.size > 1 else get_device()
         if tensors is None:
             flat = torch.empty(count, dtype=dtype, device=place)
         else:
             flat = torch.cat([tensor.reshape(-1).to(place) for tensor in tensors])
-        if count and team.size > 1:
-            dist.broadcast(flat, src, group=team.group)
+        if count and comm.size > 1:
+            dist.broadcast(flat, src, group=comm.group)
     else:
         payload = None if tensors is None else b"".join(map(tensor_bytes, tensors))
-        flat = tensor_from_bytes(team.broadcast_bytes(payload, count * dtype.itemsize, src), dtype)
+        flat = tensor_from_bytes(comm.broadcast_bytes(payload, count * dtype.itemsize, src), dtype)
     return flat.to(get_device()) if fits else flat

@@ -31,7 +31,7 @@ def going_first() -> Iterator[None]:
         _going_first = False
 
 
-def _patience() -> float | None:
+def _timeout_seconds() -> float | None:
     if not read_flag("ACCEL_CHECK_COLLECTIVES", ArgumentError):
         return None
     seconds = os.environ.get("ACCEL_CHECK_COLLECTIVES_TIMEOUT") or "60"
@@ -40,40 +40,40 @@ def _patience() -> float | None:
     return float(seconds)
 
 
-def roll_call(call: str, members: list[int], signature: str = "") -> None:
+def check_collective_call(call: str, members: list[int], signature: str = "") -> None:
     """Raise unless every member makes the same call, with the same ``signature``, in time."""
     if _going_first and len(members) > 1:
         raise DistributedError(
             f"accel.{call}() needs all its ranks at once, but inside accel.rank_0_first() they take turns. "
             "Move the call out of that block."
         )
-    if len(members) == 1 or (patience := _patience()) is None:
+    if len(members) == 1 or (timeout := _timeout_seconds()) is None:
         return
     store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
-    counts, team = _calls_made.setdefault(dist.group.WORLD, collections.Counter()), _digest(members)
+    counts, comm = _calls_made.setdefault(dist.group.WORLD, collections.Counter()), _digest(members)
 
-    def key(member: int, number: int = counts[team]) -> str:
-        return f"accel/roll-call/{team}/{number}/{member}"
+    def key(member: int, number: int = counts[comm]) -> str:
+        return f"accel/roll-call/{comm}/{number}/{member}"
 
     mine, missing = f"accel.{call}({signature})", members
-    deadline, pause = time.monotonic() + patience, 1e-4
+    deadline, pause = time.monotonic() + timeout, 1e-4
     try:
         store.set(key(rank), mine)
         while missing := [member for member in missing if not store.check([key(member)])]:
             if time.monotonic() > deadline:
                 store.delete_key(key(rank))
-                raise TimeoutError(f"within {patience:g} s")
+                raise TimeoutError(f"within {timeout:g} s")
             time.sleep(pause := min(2 * pause, 0.05))
         calls = [text.decode() for text in store.multi_get([key(member) for member in members])]
-        if counts[team]:  # Everyone has read the previous round by now.
-            store.delete_key(key(rank, counts[team] - 1))
+        if counts[comm]:  # Everyone has read the previous round by now.
+            store.delete_key(key(rank, counts[comm] - 1))
     except (TimeoutError, RuntimeError) as error:
         when = error if isinstance(error, TimeoutError) else "before the job's store closed"
         raise DistributedError(
             f"Rank {rank} called {mine}, but ranks {[member for member in missing if member != rank]} did not {when}. "
             "Every rank must call it: take it out of `if rank == 0` and similar branches."
         ) from None
-    counts[team] += 1
+    counts[comm] += 1
     for member, theirs in zip(members, calls, strict=True):
         if theirs != mine:
             raise DistributedError(

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from accel import errors
 from accel.device.binding import get_backend, get_device
-from accel.distributed.call_check import roll_call
+from accel.distributed.call_check import check_collective_call
 from accel.distributed.lifetime import free_gloo_after
 from accel.errors import AccelError, ArgumentError, DistributedError
 from accel.launch import ranks
@@ -22,11 +22,10 @@ from accel_backends.cpu import Cpu
 _MESSAGE_BYTES = 1024  # Most messages fit, and then need one collective rather than two.
 
 
-class Team:
-    """The ranks of a process group, or this process alone when there is no group."""
+class Communicator:
+    """The ranks of a process group, or this process alone when there is no group. Making one never blocks."""
 
-    def __init__(self, group: dist.ProcessGroup | None = None, *, call: str | None = None, signature: str = "") -> None:
-        """``call`` names the public function that is about to use the team, for ACCEL_CHECK_COLLECTIVES."""
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self.group = group
         if not ranks.active_dist():
             if ranks.world_size() > 1:
@@ -41,8 +40,10 @@ class Team:
         self.members = dist.get_process_group_ranks(group or dist.group.WORLD)  # type: ignore[arg-type]
         self.index = dist.get_rank(group)
         free_gloo_after(group or dist.group.WORLD)
-        if call:
-            roll_call(call, self.members, signature)
+
+    def check_in(self, call: str, signature: str = "") -> None:
+        """Announce the public function ``call``. Under ACCEL_CHECK_COLLECTIVES, wait for every member to do so."""
+        check_collective_call(call, self.members, signature)
 
     @property
     def size(self) -> int:
@@ -101,7 +102,7 @@ class Team:
         return json.loads(head[8:] + rest)
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def raise_on_all_ranks(self) -> Iterator[None]:
         """If the block raises on any member it raises on all, so that none goes on to wait for the others.
 
         The block itself must make no collective call.

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from accel.device.binding import to_device
-from accel.distributed.communicator import Team
+from accel.distributed.communicator import Communicator
 from accel.ema import checkpoint, state, swap
 from accel.ema.blend import Blender
 from accel.ema.schedule import Exponential, Schedule
@@ -71,9 +71,9 @@ class EMA:
         self._require_live("update()")
         if weights := self._schedule.weights(self._steps + 1):
             entries = self._tracker.refresh()
-            if swapped and any(id(entry.view.parameter) in swapped for entry in entries):
+            if swapped and any(id(entry.handle.parameter) in swapped for entry in entries):
                 raise AccelError("update() would read another EMA's averages inside its applied(). Move the call out.")
-            copied = [entry.view.local_is_copy() for entry in entries]
+            copied = [entry.handle.local_is_copy() for entry in entries]
             together = [entry for entry, is_copy in zip(entries, copied, strict=True) if not is_copy]
             for batch in (together, *([entry] for entry in itertools.compress(entries, copied))):
                 sources = self._tracker.sources(batch)
@@ -135,19 +135,21 @@ class EMA:
     def save(self, folder: str | os.PathLike[str], *, group: dist.ProcessGroup | None = None) -> None:
         """Write each rank's shards to a folder that all ranks share, replacing its checkpoint atomically."""
         with Uninterrupted():
-            team = Team(group, call="EMA.save")
-            checkpoint.write(user_path(folder), self._tracker, self._schedule, self._steps, team)
+            comm = Communicator(group)
+            comm.check_in("EMA.save")
+            checkpoint.write(user_path(folder), self._tracker, self._schedule, self._steps, comm)
 
     def load(self, folder: str | os.PathLike[str], *, group: dist.ProcessGroup | None = None) -> None:
         """Read what ``save()`` wrote under any world size, sharding and backend, or raise on all ranks."""
         self._require_live("load()")
         with Uninterrupted():
-            team = Team(group, call="EMA.load")
-            namings = checkpoint.namings(self._tracker, team)
-            with team.together():
+            comm = Communicator(group)
+            comm.check_in("EMA.load")
+            namings = checkpoint.namings(self._tracker, comm)
+            with comm.raise_on_all_ranks():
                 saved = checkpoint.Checkpoint(user_path(folder), namings, self._schedule)
                 averages = {name: saved.read(name, entry) for name, entry in self._tracker.entries.items()}
-            checkpoint.require_same_everywhere([saved], team)
+            checkpoint.require_same_everywhere([saved], comm)
             self._adopt(averages, saved.steps)
 
     def _adopt(self, averages: Mapping[str, list[torch.Tensor]], steps: int) -> None:

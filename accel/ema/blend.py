@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from accel.device.transfers import copy_into, varying_scalar
-from accel.sharding.assembly import windows
+from accel.sharding.assembly import buckets
 
 _HOST_ELEMENTS = 1 << 19  # Per thread: stays in cache between the cast and the blend, and is worth a call.
 _DEVICE_ELEMENTS = 1 << 23  # Few launches, for 32 MiB.
@@ -35,10 +35,10 @@ class Blender:
         for device, indices in staged.items():
             lengths = [sources[index].numel() for index in indices]
             buffer = self._buffer(device, sum(lengths))
-            for window in windows(lengths, len(buffer)):
-                cast = [copy_into(buffer[place], sources[indices[run]][part]) for run, part, place in window]
+            for bucket in buckets(lengths, len(buffer)):
+                cast = [copy_into(buffer[place], sources[indices[run]][part]) for run, part, place in bucket]
                 for track, weight in zip(tracks, weights, strict=True):
-                    _lerp([track[indices[run]][part] for run, part, _ in window], cast, weight)
+                    _lerp([track[indices[run]][part] for run, part, _ in bucket], cast, weight)
 
     def _buffer(self, device: torch.device, needed: int) -> torch.Tensor:
         size = min(

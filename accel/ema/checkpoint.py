@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from accel.distributed.communicator import Team
+from accel.distributed.communicator import Communicator
 from accel.ema import state
 from accel.ema.folder import FORMAT, MANIFEST, SHARD_FILE, Draft
 from accel.ema.schedule import Schedule
@@ -45,19 +45,19 @@ class Naming(NamedTuple):
         return {place.name: list(place.shape) for place in self.places.values()}
 
 
-def namings(tracker: Tracker, team: Team) -> tuple[Naming, Naming]:
+def namings(tracker: Tracker, comm: Communicator) -> tuple[Naming, Naming]:
     """As in the whole model, and as on each rank. They differ for experts, which version 1 knew nothing of."""
-    with team.together():
+    with comm.raise_on_all_ranks():
         whole = tracker.places()
-    own = {name: Place(name, entry.view.shape) for name, entry in tracker.entries.items()}
+    own = {name: Place(name, entry.handle.shape) for name, entry in tracker.entries.items()}
     # Pipeline stages each average their own parameters.
-    pairs = [pair for theirs in team.gather_json([(whole[name].name, name) for name in own]) for pair in theirs]
+    pairs = [pair for theirs in comm.gather_json([(whole[name].name, name) for name in own]) for pair in theirs]
     return Naming(whole, {pair[0] for pair in pairs}), Naming(own, {pair[1] for pair in pairs})
 
 
-def write(folder: Path, tracker: Tracker, schedule: Schedule, steps: int, team: Team) -> None:
+def write(folder: Path, tracker: Tracker, schedule: Schedule, steps: int, comm: Communicator) -> None:
     """The shards go to a new subfolder, and replacing the manifest then switches to them in one step."""
-    with team.together():
+    with comm.raise_on_all_ranks():
         places, entries = tracker.places(), tracker.entries
         hosted = {places[name].name: [average.cpu() for average in entry.averages] for name, entry in entries.items()}
         offer = {
@@ -66,23 +66,23 @@ def write(folder: Path, tracker: Tracker, schedule: Schedule, steps: int, team: 
                 "start": place.offset + entries[name].start,
                 "count": len(entries[name].averages[0]),
                 "crc32": [_checksum(average) for average in hosted[place.name]],
-                "is_buffer": not isinstance(entries[name].view.parameter, torch.nn.Parameter),
+                "is_buffer": not isinstance(entries[name].handle.parameter, torch.nn.Parameter),
             }
             for name, place in places.items()
         }
-    offers = team.gather_json(offer)
-    writers = _assign(offers, team)
+    offers = comm.gather_json(offer)
+    writers = _assign(offers, comm)
     with contextlib.ExitStack() as stack:
-        with team.together():
-            draft = stack.enter_context(contextlib.closing(Draft(folder))) if team.index == 0 else None
-        generation = team.broadcast_json(draft and draft.generation, team.members[0])
-        files = [f"{generation}/rank-{index:05}.safetensors" for index in range(team.size)]
-        with team.together():
-            if mine := [name for name, indices in writers.items() if team.index in indices]:
+        with comm.raise_on_all_ranks():
+            draft = stack.enter_context(contextlib.closing(Draft(folder))) if comm.index == 0 else None
+        generation = comm.broadcast_json(draft and draft.generation, comm.members[0])
+        files = [f"{generation}/rank-{index:05}.safetensors" for index in range(comm.size)]
+        with comm.raise_on_all_ranks():
+            if mine := [name for name, indices in writers.items() if comm.index in indices]:
                 tensors = {f"{track}/{name}": each for name in mine for track, each in enumerate(hosted[name])}
-                with replacing(folder / files[team.index], 0o600) as temporary:
+                with replacing(folder / files[comm.index], 0o600) as temporary:
                     save_file(tensors, temporary)
-        with team.together(), stack:
+        with comm.raise_on_all_ranks(), stack:
             if draft:
                 shapes = {name: piece["shape"] for offer in offers for name, piece in offer.items()}
                 manifest = state.header(FORMAT, _VERSION, shapes, schedule, steps)
@@ -98,7 +98,7 @@ def _record(file: str, piece: dict[str, Any]) -> dict[str, Any]:
     return {"file": file, **{field: piece[field] for field in ("start", "count", "crc32")}}
 
 
-def _assign(offers: list[dict[str, Any]], team: Team) -> dict[str, list[int]]:
+def _assign(offers: list[dict[str, Any]], comm: Communicator) -> dict[str, list[int]]:
     """The members that write each tensor. Of those that hold the same piece, the first writes it."""
     chosen: dict[str, dict[int, int]] = {}
     for index, offer in enumerate(offers):
@@ -107,7 +107,7 @@ def _assign(offers: list[dict[str, Any]], team: Team) -> dict[str, list[int]]:
             first = writers.setdefault(piece["start"], index) if piece["count"] else index
             if offers[first][name]["crc32"] != piece["crc32"] and not piece["is_buffer"]:
                 raise StateError(
-                    f"Rank {team.members[index]} and an earlier rank hold different averages of {name}, and only one "
+                    f"Rank {comm.members[index]} and an earlier rank hold different averages of {name}, and only one "
                     "could be kept. Under tensor or pipeline parallelism, pass the data-parallel group= and a folder "
                     "for each. Otherwise the replicas began with different weights: build the EMA after wrapping the "
                     "model."
@@ -121,8 +121,8 @@ def _require_visible(folder: Path, files: set[str]) -> None:
             raise StateError(f"Rank 0 cannot see {folder / file}. Save to one folder, on storage that all ranks share.")
 
 
-def require_same_everywhere(checkpoints: list[Checkpoint], team: Team) -> None:
-    per_rank = team.gather_json([(str(each.folder), each.checksum) for each in checkpoints])
+def require_same_everywhere(checkpoints: list[Checkpoint], comm: Communicator) -> None:
+    per_rank = comm.gather_json([(str(each.folder), each.checksum) for each in checkpoints])
     found = {(folder, checksum) for theirs in per_rank for folder, checksum in theirs}
     if len(found) > len(dict(found)):
         raise StateError(

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from accel.distributed.communicator import Team
+from accel.distributed.communicator import Communicator
 from accel.ema import checkpoint
 from accel.ema.average import EMA
 from accel.ema.schedule import Power
@@ -75,12 +75,14 @@ class PowerEMA(EMA):
             raise ArgumentError(f"{snapshots!r} lists no folders. Pass a list of those that save() wrote.")
         if (sigma_rel is None) == (decay is None):
             raise ArgumentError(f"sigma_rel is {sigma_rel} and decay is {decay}. Pass exactly one of them.")
-        team, schedule = Team(group, call="PowerEMA.reconstruct"), self._schedule
+        comm = Communicator(group)
+        comm.check_in("PowerEMA.reconstruct")
+        schedule = self._schedule
         assert isinstance(schedule, Power)
         result = EMA(self._tracker.model, 0.999 if decay is None else decay, **self._options)  # type: ignore[arg-type]
         entries = result._tracker.entries
-        namings = checkpoint.namings(result._tracker, team)
-        with team.together():
+        namings = checkpoint.namings(result._tracker, comm)
+        with comm.raise_on_all_ranks():
             saved = [checkpoint.Checkpoint(folder, namings, schedule) for folder in folders]
             lengths = [(snapshot.steps - schedule.start) // schedule.every for snapshot in saved]
             if min(lengths) < 1:
@@ -98,7 +100,7 @@ class PowerEMA(EMA):
                     for values, share in zip(snapshot.read(name, entry), row, strict=True):
                         total.add_(values, alpha=float(share))
                 entry.averages[0].copy_(total.float())
-        checkpoint.require_same_everywhere(saved, team)
+        checkpoint.require_same_everywhere(saved, comm)
         result._steps = max(snapshot.steps for snapshot in saved)
         return result
 

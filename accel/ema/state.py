@@ -70,7 +70,7 @@ def check_contents(
 
 
 def _shapes(entries: Mapping[str, Entry]) -> dict[str, list[int]]:
-    return {name: list(entry.view.shape) for name, entry in entries.items()}
+    return {name: list(entry.handle.shape) for name, entry in entries.items()}
 
 
 def pack(entries: Mapping[str, Entry], schedule: Schedule, steps: int) -> dict[str, Any]:

@@ -17,28 +17,28 @@ from accel.errors import ArgumentError
 from accel.interrupts import Uninterrupted
 from accel.sharding import parts
 from accel.sharding.assembly import aligned
-from accel.sharding.handle import Shard, View, swapped
+from accel.sharding.handle import ParamHandle, Shard, swapped
 from accel.sharding.slices import sliced_by
 from accel.sharding.transaction import Transaction, transaction
 from accel.sharding.wrappers import modules_with_extra_state, named_tensors
 
 
-def _groups(views: Iterable[View], shards: Iterable[Shard]) -> dict[Any, str]:
+def _groups(handles: Iterable[ParamHandle], shards: Iterable[Shard]) -> dict[Any, str]:
     """The ranks that depend on each other. A rank with a whole model does not, so it may evaluate or export alone."""
-    groups = [group for view in views if view.is_sharded for group in view.holders()]
+    groups = [group for handle in handles if handle.is_sharded for group in handle.holders()]
     return dict.fromkeys([*groups, *(group for shard in shards for group in shard.groups)], "")
 
 
 @contextlib.contextmanager
 def swapped_in(model: nn.Module, entries: list[Entry], signals: Uninterrupted) -> Iterator[None]:
     call, shards = "EMA.applied", [entry.shard(0) for entry in entries]
-    with transaction(call, _groups((entry.view for entry in entries), shards), signals) as edit:
+    with transaction(call, _groups((entry.handle for entry in entries), shards), signals) as edit:
         _back_up_buffers(model, edit)
         _back_up_extra_state(modules_with_extra_state(model).values(), edit)
-        averages = ((entry.view, aligned(entry.shard(0), entry.view, call)) for entry in entries)
+        averages = ((entry.handle, aligned(entry.shard(0), entry.handle, call)) for entry in entries)
         edit.confirm()
         edit.write(averages, lasting=False, host_backup=False)
-        ids = {id(entry.view.parameter) for entry in entries} - swapped
+        ids = {id(entry.handle.parameter) for entry in entries} - swapped
         edit.on_roll_back(functools.partial(swapped.difference_update, ids))
         swapped.update(ids)
         edit.confirm()
@@ -73,9 +73,9 @@ def _takes_extra_state(module: nn.Module) -> bool:
 def copy_into_model(tracker: Tracker, extra: Mapping[str, Any], model: nn.Module, signals: Uninterrupted) -> None:
     call, named = "EMA.copy_to", dict(named_tensors(model))
     sources = tracker.averaged_model(call)
-    targets = parts.whole_model(model, sharding.named_views(named), call)
+    targets = parts.whole_model(model, sharding.named_handles(named), call)
     both = [*sources.values(), *targets.values()]
-    groups = _groups((part.view for part in both if part.view), (part.shard_of_whole() for part in both))
+    groups = _groups((part.handle for part in both if part.handle), (part.shard_of_whole() for part in both))
     with transaction(call, groups, signals) as edit:
         _require_same_architecture(sources, targets)
         modules = {name: module for name, module in modules_with_extra_state(model).items() if name in extra}
@@ -101,17 +101,17 @@ def _require_same_architecture(sources: Mapping[str, parts.Part], targets: Mappi
 def _describe(part: parts.Part | None) -> str:
     if part is None:
         return "missing"
-    scheme = part.view and sliced_by(part.view.parameter)
+    scheme = part.handle and sliced_by(part.handle.parameter)
     return f"of shape {tuple(part.place.shape)}" + (f", as a slice under {scheme}," if scheme else "")
 
 
 def _updates(
     sources: Mapping[str, parts.Part], targets: Mapping[str, parts.Part], call: str
-) -> Iterator[tuple[View, torch.Tensor]]:
+) -> Iterator[tuple[ParamHandle, torch.Tensor]]:
     for name, source in sources.items():
         target = targets[name]
-        if source.is_live and source.view and target.view and source.view.parameter is target.view.parameter:
+        if source.is_live and source.handle and target.handle and source.handle.parameter is target.handle.parameter:
             continue
         values = parts.values_for(source, target, call)
-        if target.view is not None and values is not None:
-            yield target.view, values
+        if target.handle is not None and values is not None:
+            yield target.handle, values

@@ -18,7 +18,7 @@ from accel.errors import ArgumentError, require_int, require_number
 from accel.interrupts import Uninterrupted
 from accel.sharding.aliases import overlapping
 from accel.sharding.assembly import aligned
-from accel.sharding.handle import View, finish_writes
+from accel.sharding.handle import ParamHandle, finish_writes
 
 _HOST_ELEMENTS, _DEVICE_ELEMENTS = 1 << 16, 1 << 21
 _EXPONENT_BITS = 0x7F800000
@@ -39,7 +39,7 @@ def moving_average(
     after a resume. Of a module, only the parameters are used.
     """
     weight = 1 - require_number("beta", beta, 1)
-    students, teachers = (sharding.given_views(_tensors(side)) for side in (params, ema_params))
+    students, teachers = (sharding.given_handles(_tensors(side)) for side in (params, ema_params))
     if len(students) != len(teachers) or not students:
         raise ArgumentError(
             f"Got {len(students)} parameters and {len(teachers)} to average them into. Pass two matching models' "
@@ -57,7 +57,7 @@ def moving_average(
         _move(list(pairs.values()), weight, step)
 
 
-def _move(pairs: list[tuple[View, View]], weight: float, step: int | None) -> None:
+def _move(pairs: list[tuple[ParamHandle, ParamHandle]], weight: float, step: int | None) -> None:
     teachers = [teacher for _, teacher in pairs]
     # Memory that two teachers share must be blended once, so each starts from what it held before the call.
     clusters = overlapping(teacher.parameter for teacher in teachers if not teacher.is_sharded)

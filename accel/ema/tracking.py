@@ -11,7 +11,7 @@ from torch import nn
 from accel import sharding
 from accel.errors import ArgumentError, ShardingError
 from accel.sharding import aliases, parts
-from accel.sharding.handle import Shard, View
+from accel.sharding.handle import ParamHandle, Shard
 from accel.sharding.wrappers import named_tensors
 
 
@@ -19,7 +19,7 @@ from accel.sharding.wrappers import named_tensors
 class Entry:
     """The averages of one tensor: elements from ``start`` on, one flat fp32 tensor per track."""
 
-    view: View
+    handle: ParamHandle
     averages: list[torch.Tensor]
     start: int
     groups: tuple[Any, ...]
@@ -27,7 +27,7 @@ class Entry:
     from_master: bool
 
     def source(self) -> torch.Tensor:
-        return self.view.master().values if self.from_master else self.view.local()  # type: ignore[union-attr]
+        return self.handle.master().values if self.from_master else self.handle.local()  # type: ignore[union-attr]
 
     def shard(self, track: int) -> Shard:
         return Shard(self.averages[track], self.start, self.groups, self.scheme)
@@ -42,7 +42,7 @@ class Tracker:
         self._tracks, self._device, self._buffers, self._master_weights = tracks, device, buffers, master_weights
         self._seen: list[torch.Tensor] = []  # Held, so that no id in the signature can be reused.
         self._signature: list[int] = []
-        self._awaiting_master: list[View] = []
+        self._awaiting_master: list[ParamHandle] = []
         self.refresh()
         if not self.entries:
             raise ArgumentError("The model has no trainable floating-point parameter to average. Unfreeze some first.")
@@ -54,8 +54,8 @@ class Tracker:
         signature = [id(tensor) + tensor.requires_grad for tensor in tensors]
         if (
             signature != self._signature
-            or not all(entry.view.is_current() for entry in self.entries.values())
-            or (self._awaiting_master and sharding.view(self._awaiting_master[0].parameter).is_managed())
+            or not all(entry.handle.is_current() for entry in self.entries.values())
+            or (self._awaiting_master and sharding.handle_of(self._awaiting_master[0].parameter).is_managed())
         ):
             with torch.inference_mode(False):  # Averages made in that mode could not be updated outside it.
                 self._relink()
@@ -78,21 +78,23 @@ class Tracker:
     def places(self) -> dict[str, parts.Place]:
         """Where each entry belongs in the whole model."""
         self.refresh()
-        places = parts.places(self.model, {name: entry.view for name, entry in self.entries.items()})
+        places = parts.places(self.model, {name: entry.handle for name, entry in self.entries.items()})
         for group in {place.experts for place in places.values() if place.experts}:
             group.peers()  # Raises, rather than assume which experts these are.
         return places
 
     def averaged_model(self, call: str, *, trainable_only: bool = False) -> dict[str, parts.Part]:
         """Averages where there are some, and the live values of the rest. Collective if there are experts."""
-        averaged = {id(entry.view.parameter): entry.shard(0) for entry in self.refresh()}
+        averaged = {id(entry.handle.parameter): entry.shard(0) for entry in self.refresh()}
         named = dict(named_tensors(self.model))
-        views = sharding.named_views(named)
-        for cluster in aliases.overlapping(view.parameter for view in views.values() if not view.is_sharded):
+        handles = sharding.named_handles(named)
+        for cluster in aliases.overlapping(handle.parameter for handle in handles.values() if not handle.is_sharded):
             averaged |= _averaged_aliases(cluster, averaged)
-        shards = {name: averaged[id(view.parameter)] for name, view in views.items() if id(view.parameter) in averaged}
+        shards = {
+            name: averaged[id(handle.parameter)] for name, handle in handles.items() if id(handle.parameter) in averaged
+        }
         return parts.whole_model(
-            self.model, {name: views[name] for name in shards} if trainable_only else views, call, shards
+            self.model, {name: handles[name] for name in shards} if trainable_only else handles, call, shards
         )
 
     def _collect(self, module: nn.Module, tensors: list[torch.Tensor]) -> None:
@@ -115,25 +117,27 @@ class Tracker:
                 f"The model no longer has {', '.join(gone[:5])}, which the EMA averages. "
                 "Build the EMA after adding adapters, tying weights or replacing layers."
             )
-        views = sharding.views(named.values())
-        self.entries = {name: self._link(name, view) for name, view in zip(named, views, strict=True)}
+        handles = sharding.handles_of(named.values())
+        self.entries = {name: self._link(name, handle) for name, handle in zip(named, handles, strict=True)}
         self._awaiting_master = [
-            view for view in views if self._master_weights and view.parameter.requires_grad and not view.is_managed()
+            handle
+            for handle in handles
+            if self._master_weights and handle.parameter.requires_grad and not handle.is_managed()
         ]
 
-    def _link(self, name: str, view: View) -> Entry:
-        view.require_supported()
-        if view.parameter.is_meta or view.parameter.is_complex():
-            kind = "on the meta device" if view.parameter.is_meta else "complex"
+    def _link(self, name: str, handle: ParamHandle) -> Entry:
+        handle.require_supported()
+        if handle.parameter.is_meta or handle.parameter.is_complex():
+            kind = "on the meta device" if handle.parameter.is_meta else "complex"
             raise ArgumentError(f"{name} is {kind}, and an EMA needs real values. Materialise or freeze it first.")
-        master = view.checked_master() if self._master_weights else None
-        live, old = master or view.shard(), self.entries.get(name)
+        master = handle.checked_master() if self._master_weights else None
+        live, old = master or handle.shard(), self.entries.get(name)
         if old is None:
             device = self._device or live.values.device
             averages = [live.values.to(device, copy=True).float() for _ in range(self._tracks)]
         else:
-            averages = _narrowed(name, old, view, live)
-        return Entry(view, averages, live.start, live.groups, live.scheme, master is not None)
+            averages = _narrowed(name, old, handle, live)
+        return Entry(handle, averages, live.start, live.groups, live.scheme, master is not None)
 
 
 def _averaged_aliases(cluster: list[torch.Tensor], averaged: dict[int, Shard]) -> dict[int, Shard]:
@@ -149,16 +153,16 @@ def _averaged_aliases(cluster: list[torch.Tensor], averaged: dict[int, Shard]) -
     return {id(tensor): Shard(mirrors[id(tensor)].reshape(-1), 0) for tensor in frozen}
 
 
-def _narrowed(name: str, old: Entry, view: View, live: Shard) -> list[torch.Tensor]:
+def _narrowed(name: str, old: Entry, handle: ParamHandle, live: Shard) -> list[torch.Tensor]:
     """The part of the old averages that this rank now owns."""
-    if view.shape != old.view.shape:
+    if handle.shape != old.handle.shape:
         raise _reshaped(name)
     offset, count, held = live.start - old.start, len(live.values), len(old.averages[0])
     if (offset, count) == (0, held):
         return old.averages
     if count and not 0 <= offset <= held - count:
         raise ShardingError(
-            f"{name} went from {old.view.scheme} to {view.scheme}, and this rank holds no average for its new shard. "
+            f"{name} went from {old.handle.scheme} to {handle.scheme}, and this rank has no average for its new shard. "
             "Save the EMA first, then build a new one and load it."
         )
     return [average[offset : offset + count].clone() for average in old.averages]

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from accel.distributed.communicator import Team
+from accel.distributed.communicator import Communicator
 from accel.errors import ArgumentError, require_extra
 from accel.files import replacing
 from accel.hf.records import Value, read_records
@@ -37,9 +37,11 @@ def load_json_dataset(
     if isinstance(files, Mapping):
         splits = {name: load_json_dataset(part, cache_dir, field=field) for name, part in files.items()}
         return datasets.DatasetDict(splits)
-    team, dataset = Team(call="hf.load_json_dataset"), None
+    comm = Communicator()
+    comm.check_in("hf.load_json_dataset")
+    dataset = None
     for my_turn in (ranks.is_rank_0, ranks.is_local_rank_0, lambda: True):
-        with team.together():
+        with comm.raise_on_all_ranks():
             if dataset is None and my_turn():
                 dataset = _load(_paths(files), Path(cache_dir or datasets.config.HF_DATASETS_CACHE), field)
     return dataset

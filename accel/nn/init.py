@@ -15,7 +15,7 @@ from accel.device.seeding import host_stream, next_layer_stream
 from accel.errors import ArgumentError, require_int, require_number
 from accel.nn.sampler import standard_normal
 from accel.sharding.gathering import writing
-from accel.sharding.handle import View, finish_writes
+from accel.sharding.handle import ParamHandle, finish_writes
 from accel.sharding.parts import place_of
 from accel.sharding.slices import require_whole
 from accel.sharding.zero import plain_factories
@@ -61,7 +61,7 @@ def gather_and_init(parameter: torch.Tensor, init_method: InitMethod, *, key: st
     accel's own initialisers make no collective call. Any other callable must work in place, and is given a whole
     float32 tensor on the CPU; every rank that holds a shard must then make the same call.
     """
-    (view,) = sharding.given_views([parameter])
+    (handle,) = sharding.given_handles([parameter])
     if parameter.grad_fn is not None and not parameter._is_view():
         raise ArgumentError(
             "This tensor is computed from a parameter, as a parametrized or a cast weight is, so new values would be "
@@ -70,10 +70,10 @@ def gather_and_init(parameter: torch.Tensor, init_method: InitMethod, *, key: st
     require_callable("init_method", init_method)
     if not parameter.is_floating_point():
         raise ArgumentError(f"A {parameter.dtype} parameter cannot be initialised. Do it before quantising or casting.")
-    require_whole(view.parameter)
+    require_whole(handle.parameter)
     stream = next_layer_stream(key)
     if not parameter.is_meta:
-        initialise(view, init_method, stream)
+        initialise(handle, init_method, stream)
 
 
 def require_callable(name: str, init_method: object) -> None:
@@ -81,22 +81,22 @@ def require_callable(name: str, init_method: object) -> None:
         raise ArgumentError(f"{name} must be a callable such as init_method_normal(0.02), not {init_method!r}.")
 
 
-def initialise(view: View, init_method: InitMethod, stream: int) -> None:
-    if isinstance(init_method, _Normal) and view.parameter.is_floating_point():
-        with view.editing() as values:
-            init_method._fill(values, stream, place_of(view).offset + view.start)
-        finish_writes([view])
-    elif view.is_sharded:
-        with writing([view], [view.holders()]) as (whole,):  # Ranks that are left out draw the same values.
-            _apply_on_host(init_method, whole.data, view, stream)
+def initialise(handle: ParamHandle, init_method: InitMethod, stream: int) -> None:
+    if isinstance(init_method, _Normal) and handle.parameter.is_floating_point():
+        with handle.editing() as values:
+            init_method._fill(values, stream, place_of(handle).offset + handle.start)
+        finish_writes([handle])
+    elif handle.is_sharded:
+        with writing([handle], [handle.holders()]) as (whole,):  # Ranks that are left out draw the same values.
+            _apply_on_host(init_method, whole.data, handle, stream)
     else:
-        with view.editing() as values:
-            _apply_on_host(init_method, values.view(view.shape), view, stream)
+        with handle.editing() as values:
+            _apply_on_host(init_method, values.view(handle.shape), handle, stream)
 
 
-def _apply_on_host(init_method: InitMethod, whole: torch.Tensor, view: View, stream: int) -> None:
+def _apply_on_host(init_method: InitMethod, whole: torch.Tensor, handle: ParamHandle, stream: int) -> None:
     dtype = torch.promote_types(whole.dtype, torch.float32) if whole.is_floating_point() else whole.dtype
-    place = place_of(view)  # The initialiser must see a stack of experts with the other ranks' experts too.
+    place = place_of(handle)  # The initialiser must see a stack of experts with the other ranks' experts too.
     scratch = whole.new_zeros(place.shape, dtype=dtype, device="cpu")
     own = scratch.view(-1)[place.offset : place.offset + whole.numel()].view(whole.shape)
     own.copy_(whole.cpu())
@@ -121,8 +121,8 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def zero_run(view: View, start: int, stop: int) -> None:
+def fill_with_zeros(handle: ParamHandle, start: int, stop: int) -> None:
     """Zero a run of the flattened parameter, each rank its own part."""
-    with view.editing() as values:
-        values[max(0, start - view.start) : max(0, stop - view.start)].zero_()
-    finish_writes([view])
+    with handle.editing() as values:
+        values[max(0, start - handle.start) : max(0, stop - handle.start)].zero_()
+    finish_writes([handle])

@@ -12,7 +12,7 @@ from accel.device.binding import get_device
 from accel.device.runtime import supports
 from accel.device.seeding import next_layer_stream
 from accel.errors import ArgumentError, DeviceError, require_int
-from accel.nn.init import InitMethod, gather_and_init, zero_run
+from accel.nn.init import InitMethod, fill_with_zeros, gather_and_init
 
 Layer = TypeVar("Layer", nn.Linear, nn.Embedding)
 
@@ -31,7 +31,7 @@ def get_linear_layer(
     sizes = require_int("in_features", in_features, 1), require_int("out_features", out_features, 1)
     layer = _build(nn.Linear, sizes, init_method, key, dtype, device, bias=bias)
     if bias:
-        zero_run(sharding.view(layer.bias), 0, out_features)
+        fill_with_zeros(sharding.handle_of(layer.bias), 0, out_features)
     return layer
 
 
@@ -52,7 +52,7 @@ def get_embedding_layer(
     layer = _build(nn.Embedding, sizes, init_method, key, dtype, device, padding_idx=padding_idx)
     if layer.padding_idx is not None:
         start = layer.padding_idx * embedding_dim
-        zero_run(sharding.view(layer.weight), start, start + embedding_dim)
+        fill_with_zeros(sharding.handle_of(layer.weight), start, start + embedding_dim)
     return layer
 
 

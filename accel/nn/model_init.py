@@ -12,10 +12,10 @@ from torch import nn
 from accel import sharding
 from accel.device.seeding import next_layer_stream
 from accel.errors import AccelWarning, ArgumentError
-from accel.nn.init import InitMethod, initialise, require_callable, zero_run
+from accel.nn.init import InitMethod, fill_with_zeros, initialise, require_callable
 from accel.sharding import aliases, parts
 from accel.sharding.experts import EXPERT_LIST
-from accel.sharding.handle import View, finish_writes
+from accel.sharding.handle import ParamHandle, finish_writes
 from accel.sharding.slices import require_whole
 from accel.sharding.wrappers import plain_modules, strip_wrappers
 
@@ -43,39 +43,39 @@ def init_model(
             require_callable(name, method)
     parameters, buffers = _first_names(model, "_parameters"), _first_names(model, "_buffers")
     tensors = {**parameters, **buffers}
-    views = sharding.named_views(tensors)
-    names = {name: place.name for name, place in parts.places(model, views).items()}
+    handles = sharding.named_handles(tensors)
+    names = {name: place.name for name, place in parts.places(model, handles).items()}
     chosen = _match(overrides, names, parameters, buffers)
-    _require_ready({name: views[name] for name in tensors if name in parameters or chosen.get(name)})
+    _require_ready({name: handles[name] for name in tensors if name in parameters or chosen.get(name)})
     kept = _with_aliases([tensors[name] for name, method in chosen.items() if method is None], tensors)
     gains = {id(module.weight) for module in model.modules() if isinstance(module, _NORMS)}
     stream, drawn, left = next_layer_stream(key), {}, []
     for name, tensor in tensors.items():
-        view, is_weight = views[name], name in parameters and tensor.is_floating_point()
+        handle, is_weight = handles[name], name in parameters and tensor.is_floating_point()
         if id(tensor) in kept:
             continue
         if name in chosen:
             method = chosen[name] if is_weight or name in buffers else None
         elif is_weight and "bias" in name.rpartition(".")[2].split("_"):
-            zero_run(view, 0, view.shape.numel())
+            fill_with_zeros(handle, 0, handle.shape.numel())
             continue
         elif is_weight and id(tensor) in gains:
-            with view.editing() as values:
+            with handle.editing() as values:
                 values.fill_(1)
-            finish_writes([view])
+            finish_writes([handle])
             continue
         else:
-            method = init_method if is_weight and len(view.shape) > 1 else None
+            method = init_method if is_weight and len(handle.shape) > 1 else None
         if method is None:
             left.append(name)
         else:
-            initialise(view, method, next_layer_stream(f"{stream}/{names[name]}"))
-            drawn[id(tensor)] = view
+            initialise(handle, method, next_layer_stream(f"{stream}/{names[name]}"))
+            drawn[id(tensor)] = handle
     for module in model.modules():  # Last, since a head that shares the embedding's memory would refill the row.
         if isinstance(module, nn.Embedding) and module.padding_idx is not None and id(module.weight) in drawn:
             start = module.padding_idx * module.embedding_dim
-            zero_run(drawn[id(module.weight)], start, start + module.embedding_dim)
-    _warn_of([names[name] for name in left if not _is_surely_set(name, views[name])])
+            fill_with_zeros(drawn[id(module.weight)], start, start + module.embedding_dim)
+    _warn_of([names[name] for name in left if not _is_surely_set(name, handles[name])])
 
 
 def _first_names(model: nn.Module, kind: str) -> dict[str, torch.Tensor]:
@@ -109,14 +109,14 @@ def _match(
     return chosen
 
 
-def _require_ready(views: Mapping[str, View]) -> None:
-    for name, view in views.items():
-        if view.parameter.is_meta:
+def _require_ready(handles: Mapping[str, ParamHandle]) -> None:
+    for name, handle in handles.items():
+        if handle.parameter.is_meta:
             raise ArgumentError(
                 f"{name} is on the meta device. Call model.to_empty(device=accel.get_device()) first. That leaves "
                 "buffers and your own norms' gains unset, so name them in overrides."
             )
-        require_whole(view.parameter, name)
+        require_whole(handle.parameter, name)
 
 
 def _with_aliases(chosen: list[torch.Tensor], tensors: Mapping[str, torch.Tensor]) -> set[int]:
@@ -127,10 +127,10 @@ def _with_aliases(chosen: list[torch.Tensor], tensors: Mapping[str, torch.Tensor
     return ids
 
 
-def _is_surely_set(name: str, view: View) -> bool:
+def _is_surely_set(name: str, handle: ParamHandle) -> bool:
     """Memory from ``to_empty`` may hold anything, so only a norm's usual starting values are trusted."""
     expected = _FRESH_STATISTICS.get(name.rpartition(".")[2], 1)
-    return not view.parameter.is_meta and bool((view.local() == expected).all())
+    return not handle.parameter.is_meta and bool((handle.local() == expected).all())
 
 
 def _warn_of(names: list[str]) -> None:

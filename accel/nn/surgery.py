@@ -31,11 +31,11 @@ def resize_embedding(
     if (padding := getattr(layer, "padding_idx", None) or 0) >= num_embeddings:
         raise ArgumentError(f"{num_embeddings} rows would cut off padding_idx {padding}. Change that first.")
     parameters = [tensor for tensor in (layer.weight, getattr(layer, "bias", None)) if tensor is not None]
-    views = [view for view in sharding.views(parameters) if view.shape[0] != num_embeddings]
-    for view in views:
-        require_whole(view.parameter)
-        view.require_resizable()
-    for view, old in zip(views, whole_tensors(views, "nn.resize_embedding", keep=True), strict=True):
+    handles = [handle for handle in sharding.handles_of(parameters) if handle.shape[0] != num_embeddings]
+    for handle in handles:
+        require_whole(handle.parameter)
+        handle.require_resizable()
+    for handle, old in zip(handles, whole_tensors(handles, "nn.resize_embedding", keep=True), strict=True):
         extra = torch.empty((max(0, num_embeddings - len(old)), *old.shape[1:]), dtype=old.dtype, device="cpu")
         if init_method is None:
             extra[:] = old.mean(0, dtype=torch.float64)
@@ -43,6 +43,6 @@ def resize_embedding(
             extra.zero_()
         else:
             gather_and_init(extra, init_method, key=key)
-        view.replace(torch.cat([old[:num_embeddings], extra]))
+        handle.replace(torch.cat([old[:num_embeddings], extra]))
     setattr(layer, "num_embeddings" if isinstance(layer, nn.Embedding) else "out_features", num_embeddings)
     return layer

@@ -1,4 +1,4 @@
-"""One view of a parameter, whether plain, ZeRO or FSDP2. Nothing outside this package knows how they store it."""
+"""One handle of a parameter, whether plain, ZeRO or FSDP2. Nothing outside this package knows how they store it."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import torch
 
 from accel.errors import ArgumentError, ShardingError
 from accel.sharding import fsdp, zero
-from accel.sharding.handle import View
+from accel.sharding.handle import ParamHandle
 
 
-def views(parameters: Iterable[torch.Tensor]) -> list[View]:
-    """A view of each parameter as it is stored now. Makes no collective call."""
+def handles_of(parameters: Iterable[torch.Tensor]) -> list[ParamHandle]:
+    """A handle of each parameter as it is stored now. Makes no collective call."""
     tensors = list(parameters)
     for tensor in tensors:
         if not isinstance(tensor, torch.Tensor):
@@ -23,21 +23,21 @@ def views(parameters: Iterable[torch.Tensor]) -> list[View]:
     zero.refresh()
     shard_of = fsdp.shards_of_unsharded(tensors)
     lasting = [shard_of.get(id(tensor), tensor) for tensor in tensors]
-    return [zero.view_of(tensor) or fsdp.view_of(tensor) or View(tensor) for tensor in lasting]
+    return [zero.handle_of(tensor) or fsdp.handle_of(tensor) or ParamHandle(tensor) for tensor in lasting]
 
 
-def named_views(tensors: Mapping[str, torch.Tensor]) -> dict[str, View]:
-    return dict(zip(tensors, views(tensors.values()), strict=True))
+def named_handles(tensors: Mapping[str, torch.Tensor]) -> dict[str, ParamHandle]:
+    return dict(zip(tensors, handles_of(tensors.values()), strict=True))
 
 
-def view(parameter: torch.Tensor) -> View:
-    return views([parameter])[0]
+def handle_of(parameter: torch.Tensor) -> ParamHandle:
+    return handles_of([parameter])[0]
 
 
-def given_views(tensors: Iterable[torch.Tensor]) -> list[View]:
+def given_handles(tensors: Iterable[torch.Tensor]) -> list[ParamHandle]:
     """The same for tensors that the user picked, which may have been cut off from their shards."""
-    found = views(tensors)
-    if any(zero.is_detached_placeholder(view.parameter) for view in found):
+    found = handles_of(tensors)
+    if any(zero.is_detached_placeholder(handle.parameter) for handle in found):
         raise ShardingError(
             "Got an empty tensor, which is what .data, .detach(), state_dict() and deepcopy make of a ZeRO-3 "
             "parameter. Pass the parameter itself, and build a second model instead of copying the first."

@@ -8,27 +8,27 @@ from typing import Any
 import torch
 
 from accel.device.transfers import copy_into
-from accel.distributed.communicator import Team
+from accel.distributed.communicator import Communicator
 from accel.errors import ShardingError
-from accel.sharding.handle import Shard, View
+from accel.sharding.handle import ParamHandle, Shard
 
 _BUCKET_BYTES = 32 << 20
 
 
-def windows(lengths: Sequence[int], size: int) -> Iterator[list[tuple[int, slice, slice]]]:
-    """Cut runs laid end to end into windows of ``size``, as (run's index, part of the run, part of the window)."""
-    window, used = [], 0
+def buckets(lengths: Sequence[int], size: int) -> Iterator[list[tuple[int, slice, slice]]]:
+    """Cut runs laid end to end into buckets of ``size``, as (run's index, part of the run, part of the bucket)."""
+    bucket, used = [], 0
     for index, length in enumerate(lengths):
         done = 0
         while done < length:
             count = min(length - done, size - used)
-            window.append((index, slice(done, done + count), slice(used, used + count)))
+            bucket.append((index, slice(done, done + count), slice(used, used + count)))
             done, used = done + count, used + count
             if used == size:
-                yield window
-                window, used = [], 0
-    if window:
-        yield window
+                yield bucket
+                bucket, used = [], 0
+    if bucket:
+        yield bucket
 
 
 def assemble(
@@ -49,30 +49,36 @@ def assemble(
                 lanes.setdefault((run.groups[0], run.values.dtype), []).append(index)
         for (group, _), indices in lanes.items():
             totals = [counts[index] for index in indices] if depth == 1 else None
-            team, lane = Team(group, call=call), [runs[index] for index in indices]
-            for index, joined in zip(indices, _join(lane, totals, team, keep or depth > 1, device), strict=True):
+            comm = Communicator(group)
+            if call:
+                comm.check_in(call)
+            lane = [runs[index] for index in indices]
+            for index, joined in zip(indices, _join(lane, totals, comm, keep or depth > 1, device), strict=True):
                 runs[index] = joined
     if not keep:
         return []
     return [run.values.to(device, copy=not shard.groups) for run, shard in zip(runs, shards, strict=True)]
 
 
-def whole_tensors(views: Sequence[View], call: str, *, keep: bool) -> list[torch.Tensor]:
+def whole_tensors(handles: Sequence[ParamHandle], call: str, *, keep: bool) -> list[torch.Tensor]:
     """CPU copies of the parameters. Tied ones stay tied."""
-    distinct = {id(view.parameter): view for view in views}
-    for view in distinct.values():
-        view.require_supported()
-    shards, counts = [view.shard() for view in distinct.values()], [view.shape.numel() for view in distinct.values()]
+    distinct = {id(handle.parameter): handle for handle in handles}
+    for handle in distinct.values():
+        handle.require_supported()
+    shards, counts = (
+        [handle.shard() for handle in distinct.values()],
+        [handle.shape.numel() for handle in distinct.values()],
+    )
     flats = assemble(shards, counts, keep=keep, call=call)
-    wholes = {key: flat.view(view.shape) for (key, view), flat in zip(distinct.items(), flats, strict=False)}
-    return [wholes[id(view.parameter)] for view in views] if keep else []
+    wholes = {key: flat.view(handle.shape) for (key, handle), flat in zip(distinct.items(), flats, strict=False)}
+    return [wholes[id(handle.parameter)] for handle in handles] if keep else []
 
 
 def same_members(first: Any, second: Any) -> bool:
-    return first is second or Team(first).members == Team(second).members
+    return first is second or Communicator(first).members == Communicator(second).members
 
 
-def aligned(shard: Shard, target: View, call: str) -> torch.Tensor:
+def aligned(shard: Shard, target: ParamHandle, call: str) -> torch.Tensor:
     """The elements of ``shard``'s tensor that ``target`` holds on this rank. Collective only if they are cut apart."""
     same_cut = (shard.scheme, len(shard.groups)) == (target.scheme, len(target.groups))
     if shard.groups and same_cut and all(map(same_members, shard.groups, target.groups)):
@@ -84,28 +90,28 @@ def aligned(shard: Shard, target: View, call: str) -> torch.Tensor:
 
 
 def _join(
-    shards: list[Shard], totals: list[int] | None, team: Team, keep: bool, device: torch.device | str
+    shards: list[Shard], totals: list[int] | None, comm: Communicator, keep: bool, device: torch.device | str
 ) -> list[Shard]:
-    """Join each shard with those of the team's other members. With ``totals``, the results must be whole tensors."""
+    """Join each shard with those of the group's other members. With ``totals``, the results must be whole tensors."""
     dtype = shards[0].values.dtype
-    tables = team.gather_json([(shard.start, len(shard.values)) for shard in shards])
+    tables = comm.gather_json([(shard.start, len(shard.values)) for shard in shards])
     spans = [_span(runs) for runs in zip(*tables, strict=False)]
     complete = all(len(table) == len(shards) for table in tables) and all(length >= 0 for _, length in spans)
     if not complete or (totals is not None and spans != [(0, total) for total in totals]):
         raise ShardingError("The ranks' shards do not add up. Every rank must pass the same parameters, in one order.")
     joined = [torch.empty(length if keep else 0, dtype=dtype, device=device) for _, length in spans]
-    size = max(1, _BUCKET_BYTES // (dtype.itemsize * (team.size + 1)))
-    plans = [list(windows([length for _, length in table], size)) for table in tables]
+    size = max(1, _BUCKET_BYTES // (dtype.itemsize * (comm.size + 1)))
+    plans = [list(buckets([length for _, length in table], size)) for table in tables]
     for step in range(max(map(len, plans))):
         current = [plan[step] if step < len(plan) else [] for plan in plans]
-        width = max(window[-1][2].stop for window in current if window)
-        outgoing = torch.zeros(width, dtype=dtype, device=team.device)
-        for index, part, place in current[team.index]:
+        width = max(bucket[-1][2].stop for bucket in current if bucket)
+        outgoing = torch.zeros(width, dtype=dtype, device=comm.device)
+        for index, part, place in current[comm.index]:
             copy_into(outgoing[place], shards[index].values[part])
-        for table, window, incoming in zip(tables, current, team.gather(outgoing), strict=True):
-            if keep and window:
+        for table, bucket, incoming in zip(tables, current, comm.gather(outgoing), strict=True):
+            if keep and bucket:
                 incoming = incoming.to(device)  # One transfer, rather than one for each tensor.
-            for index, part, place in window if keep else ():
+            for index, part, place in bucket if keep else ():
                 joined[index][table[index][0] - spans[index][0] :][part].copy_(incoming[place])
         del incoming, outgoing  # Before the next bucket is allocated.
     return [Shard(values, span[0], shard.groups[1:]) for values, span, shard in zip(joined, spans, shards, strict=True)]

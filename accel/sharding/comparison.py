@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from accel.device.runtime import full_precision
-from accel.distributed.communicator import Team, tensor_buffer
+from accel.distributed.communicator import Communicator, tensor_buffer
 
 _ROW = 256
 _CHUNK = _ROW << 14
@@ -46,17 +46,17 @@ def _row_sums(values: torch.Tensor) -> torch.Tensor:
         return torch.cat([(plane.view(-1, _ROW).float() * _weights(values.device)).sum(1) for plane in planes])
 
 
-def first_that_differs(tensors: Mapping[str, torch.Tensor], team: Team) -> str | None:
+def first_that_differs(tensors: Mapping[str, torch.Tensor], comm: Communicator) -> str | None:
     """The name of a tensor that some rank has with other values than the first rank, by more than rounding. Collective.
 
     It looks at a sample of each, which is enough to tell slices and shards from replicas.
     """
-    if team.size == 1:
+    if comm.size == 1:
         return None
     ours = {name: _summary(tensor) for name, tensor in tensors.items()}
-    firsts = team.broadcast_json(ours, team.members[0])
+    firsts = comm.broadcast_json(ours, comm.members[0])
     differing = (name for name, first in firsts.items() if name in ours and not _agree(ours[name], first))
-    return next(filter(None, team.gather_json(next(differing, None))), None)
+    return next(filter(None, comm.gather_json(next(differing, None))), None)
 
 
 def _summary(tensor: torch.Tensor) -> list[Any]:

@@ -18,7 +18,7 @@ from torch import nn
 
 from accel.errors import ShardingError
 from accel.sharding.assembly import assemble
-from accel.sharding.handle import View
+from accel.sharding.handle import ParamHandle
 from accel.sharding.internals import private, unknown_version
 
 _PIPELINE_AXES = ("pp", "pipe", "pipeline", "pipeline_parallel", "stage", "stages")
@@ -32,12 +32,12 @@ def is_dtensor(tensor: Any) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def view_of(parameter: torch.Tensor) -> View | None:
+def handle_of(parameter: torch.Tensor) -> ParamHandle | None:
     if getattr(parameter, "_fsdp_flattened", False) or getattr(parameter, "_is_flat_param", False):
         raise ShardingError("accel does not support FSDP1 (FullyShardedDataParallel). Use fully_shard instead.")
     if type(parameter).__name__ == "ShardedTensor":
         raise ShardingError("accel does not support ShardedTensor, which FSDP1 makes. Use fully_shard instead.")
-    return FullySharded(parameter) if is_dtensor(parameter) else None
+    return Fsdp2Param(parameter) if is_dtensor(parameter) else None
 
 
 def _groups() -> Iterator[tuple[Any, Any]]:
@@ -90,7 +90,7 @@ def shards_of_unsharded(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
     return shards
 
 
-class FullySharded(View):
+class Fsdp2Param(ParamHandle):
     scheme = "FSDP2"
     is_sharded = True
     parameter: Any

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from accel import sharding
-from accel.distributed.communicator import Team
+from accel.distributed.communicator import Communicator
 from accel.errors import ShardingError
 from accel.interrupts import Uninterrupted
 from accel.sharding import experts, slices
 from accel.sharding.comparison import fingerprint, first_that_differs
-from accel.sharding.handle import View, finish_writes
+from accel.sharding.handle import ParamHandle, finish_writes
 from accel.sharding.transaction import transaction
 
 Route = tuple[Any, ...]
@@ -23,7 +23,7 @@ Route = tuple[Any, ...]
 
 def full_shape(parameter: torch.Tensor) -> torch.Size:
     """The parameter's true shape. A ZeRO-3 parameter's own ``shape`` is ``(0,)``. Makes no collective call."""
-    return slices.whole_shape(sharding.given_views([parameter])[0])
+    return slices.whole_shape(sharding.given_handles([parameter])[0])
 
 
 @contextlib.contextmanager
@@ -37,83 +37,85 @@ def gathered(
     it an edit is an error, since sharding would lose it. Unsharded parameters are taken to be replicas across
     ``group``, by default the whole job: under tensor or pipeline parallelism, pass the data-parallel group.
     """
-    asked = sharding.given_views(parameters)
-    views = list({id(view.parameter): view for view in asked}.values())
-    for view in views if group is None else ():
-        slices.require_whole(view.parameter)
-    block = writing(views, [_route(view, group) for view in views], group) if write else _reading(views)
+    asked = sharding.given_handles(parameters)
+    handles = list({id(handle.parameter): handle for handle in asked}.values())
+    for handle in handles if group is None else ():
+        slices.require_whole(handle.parameter)
+    block = writing(handles, [_route(handle, group) for handle in handles], group) if write else _reading(handles)
     with block as wholes:
-        by_id = {id(view.parameter): whole for view, whole in zip(views, wholes, strict=True)}
-        yield [by_id[id(view.parameter)] for view in asked]
+        by_id = {id(handle.parameter): whole for handle, whole in zip(handles, wholes, strict=True)}
+        yield [by_id[id(handle.parameter)] for handle in asked]
 
 
-def _route(view: View, group: Any) -> Route:
-    if (spread := experts.group_of(view.parameter)) is None:
-        return view.route(group)
+def _route(handle: ParamHandle, group: Any) -> Route:
+    if (spread := experts.group_of(handle.parameter)) is None:
+        return handle.route(group)
     # An expert's replicas are not the job's. Before they are known, deepspeed.initialize() has yet to make them equal.
     return () if spread.replicas() is None else (spread.replicas(),)
 
 
-def _signatures(views: Sequence[View], routes: Sequence[Route], write: bool) -> dict[Any, str]:
+def _signatures(handles: Sequence[ParamHandle], routes: Sequence[Route], write: bool) -> dict[Any, str]:
     shapes: dict[Any, list[Any]] = {}
-    for view, route in zip(views, routes, strict=True):
+    for handle, route in zip(handles, routes, strict=True):
         for group in route:
-            shapes.setdefault(group, []).append(tuple(view.shape))
+            shapes.setdefault(group, []).append(tuple(handle.shape))
     return {group: f"{each}, write={write}" for group, each in shapes.items()}
 
 
 @contextlib.contextmanager
-def writing(views: Sequence[View], routes: Sequence[Route], replicas: Any = None) -> Iterator[list[torch.Tensor]]:
-    """``gathered(write=True)``, with the groups that each view's edit is to be broadcast along."""
-    signatures = _signatures(views, routes, write=True)
-    if any(experts.group_of(view.parameter) for view in views):
+def writing(
+    handles: Sequence[ParamHandle], routes: Sequence[Route], replicas: Any = None
+) -> Iterator[list[torch.Tensor]]:
+    """``gathered(write=True)``, with the groups that each handle's edit is to be broadcast along."""
+    signatures = _signatures(handles, routes, write=True)
+    if any(experts.group_of(handle.parameter) for handle in handles):
         signatures.setdefault(replicas, "")  # The other experts' ranks must learn of a failure too.
     with (
         Uninterrupted() as signals,
         transaction("gathered", signatures, signals) as edit,
         contextlib.ExitStack() as stack,
     ):
-        _require_replicas(views, routes)
-        for view in views:
-            edit.back_up(view)
+        _require_replicas(handles, routes)
+        for handle in handles:
+            edit.back_up(handle)
         edit.confirm()
-        wholes = [stack.enter_context(view.whole()) for view in views]
+        wholes = [stack.enter_context(handle.whole()) for handle in handles]
         with edit.user_code(), torch.no_grad():
             yield wholes
-        for view, whole in zip(views, wholes, strict=True):
-            if whole.shape != view.shape:
+        for handle, whole in zip(handles, wholes, strict=True):
+            if whole.shape != handle.shape:
                 raise ShardingError(
-                    f"A gathered parameter changed shape from {tuple(view.shape)} to {tuple(whole.shape)}. "
+                    f"A gathered parameter changed shape from {tuple(handle.shape)} to {tuple(whole.shape)}. "
                     "Edit it in place; to grow a vocabulary, use accel.nn.resize_embedding()."
                 )
         edit.confirm()
-        teams = {group: Team(group) for group in signatures}
+        comms = {group: Communicator(group) for group in signatures}
         for whole, route in zip(wholes, routes, strict=True):
             for group in route:
-                _broadcast(whole.data, teams[group])
-        for view, whole in zip(views, wholes, strict=True):
-            view.store(whole)
-        finish_writes(views)
+                _broadcast(whole.data, comms[group])
+        for handle, whole in zip(handles, wholes, strict=True):
+            handle.store(whole)
+        finish_writes(handles)
         edit.commit()
 
 
-def _require_replicas(views: Sequence[View], routes: Sequence[Route]) -> None:
+def _require_replicas(handles: Sequence[ParamHandle], routes: Sequence[Route]) -> None:
     marked = {
-        f"shape {tuple(view.shape)} (number {index})": view.parameter
-        for index, (view, route) in enumerate(zip(views, routes, strict=True))
-        if route == (None,) and slices.may_be_slice(view.parameter)
+        f"shape {tuple(handle.shape)} (number {index})": handle.parameter
+        for index, (handle, route) in enumerate(zip(handles, routes, strict=True))
+        if route == (None,) and slices.may_be_slice(handle.parameter)
     }
-    if marked and (name := first_that_differs(marked, Team())):
+    if marked and (name := first_that_differs(marked, Communicator())):
         raise ShardingError(
             f"The ranks hold different parts of the parameter of {name}, as under Megatron's tensor or expert "
             "parallelism, and rank 0's would overwrite the others. Pass the data-parallel group=."
         )
 
 
-def _broadcast(whole: torch.Tensor, team: Team) -> None:
-    if team.size > 1 and whole.numel():
-        travelling = whole.to(team.device).contiguous()
-        dist.broadcast(travelling, team.members[0], group=team.group)
+def _broadcast(whole: torch.Tensor, comm: Communicator) -> None:
+    if comm.size > 1 and whole.numel():
+        travelling = whole.to(comm.device).contiguous()
+        dist.broadcast(travelling, comm.members[0], group=comm.group)
         if travelling is not whole:
             whole.copy_(travelling.to(whole.device))
 
@@ -124,22 +126,22 @@ def _state(whole: torch.Tensor) -> tuple[Any, ...]:
 
 
 @contextlib.contextmanager
-def _reading(views: Sequence[View]) -> Iterator[list[torch.Tensor]]:
-    routes = [view.holders() if view.is_sharded else () for view in views]
-    signatures = _signatures(views, routes, write=False)
+def _reading(handles: Sequence[ParamHandle]) -> Iterator[list[torch.Tensor]]:
+    routes = [handle.holders() if handle.is_sharded else () for handle in handles]
+    signatures = _signatures(handles, routes, write=False)
     with (
         Uninterrupted() as signals,
         transaction("gathered", signatures, signals) as edit,
         contextlib.ExitStack() as stack,
     ):
-        wholes = [stack.enter_context(view.whole()) for view in views]
+        wholes = [stack.enter_context(handle.whole()) for handle in handles]
         before = list(map(_state, wholes))
         with edit.user_code(may_be_left=True):
             yield wholes
-        for view, whole, state in zip(views, wholes, before, strict=True):
+        for handle, whole, state in zip(handles, wholes, before, strict=True):
             if _state(whole) != state:
                 raise ShardingError(
-                    f"A parameter of shape {tuple(view.shape)} was edited inside a read-only accel.gathered() block, "
+                    f"A parameter of shape {tuple(handle.shape)} was edited inside a read-only accel.gathered() block, "
                     "and sharding discards such edits. Pass write=True."
                 )
         edit.commit()
@@ -148,9 +150,11 @@ def _reading(views: Sequence[View]) -> Iterator[list[torch.Tensor]]:
 def check_sharding(model: torch.nn.Module) -> None:
     """Raise, naming them, if some trainable parameters were added after ZeRO or FSDP2 took the model over."""
     named = dict(model.named_parameters())
-    views = sharding.named_views(named)
-    scheme = next((view.scheme for view in views.values() if view.is_managed()), None)
-    strays = [name for name, view in views.items() if scheme and named[name].requires_grad and not view.is_trained()]
+    handles = sharding.named_handles(named)
+    scheme = next((handle.scheme for handle in handles.values() if handle.is_managed()), None)
+    strays = [
+        name for name, handle in handles.items() if scheme and named[name].requires_grad and not handle.is_trained()
+    ]
     if strays:
         raise ShardingError(
             f"{scheme} does not manage {', '.join(strays)}, so training would skip them or let ranks drift apart. "

@@ -1,4 +1,4 @@
-"""The view of a plain parameter, which the sharding schemes specialise."""
+"""The handle of a plain parameter, which the sharding schemes specialise."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Shard(NamedTuple):
     scheme: str = ""  # Set if it is cut exactly as that scheme cuts a parameter.
 
 
-class View:
+class ParamHandle:
     scheme = "plain"
     is_sharded = False
     gathers_on_side_stream = False
@@ -39,7 +39,7 @@ class View:
         self.groups: tuple[Any, ...] = ()
 
     def is_current(self) -> bool:
-        """False once an engine has taken the parameter over since the view was made."""
+        """False once an engine has taken the parameter over since the handle was made."""
         return not hasattr(self.parameter, "ds_id") and not hasattr(self.parameter, "_hp_mapping")
 
     def require_supported(self) -> None:
@@ -162,7 +162,7 @@ class View:
         return self.holders() or (replicas,)
 
 
-def finish_writes(views: Iterable[View]) -> None:
+def finish_writes(handles: Iterable[ParamHandle]) -> None:
     """Call after editing shards: ZeRO-3 gathers them on a stream that does not wait for the one that wrote them."""
-    if any(view.gathers_on_side_stream and not view.local().is_cpu for view in views):
+    if any(handle.gathers_on_side_stream and not handle.local().is_cpu for handle in handles):
         synchronize()

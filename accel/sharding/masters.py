@@ -13,7 +13,7 @@ import torch
 
 from accel.errors import ShardingError
 from accel.sharding.aliases import memory_of
-from accel.sharding.handle import Shard, View
+from accel.sharding.handle import ParamHandle, Shard
 from accel.sharding.internals import LiveInstances, private, unknown_version
 
 
@@ -73,18 +73,18 @@ class Slot(NamedTuple):
         start, stop = (min(max(edge, 0), count) for edge in (begin, begin + len(stored)))
         return Shard(stored.data[start - begin : stop - begin] if stop > start else stored.data[:0], start, (group,))
 
-    def check(self, view: View, master: Shard) -> None:
+    def check(self, handle: ParamHandle, master: Shard) -> None:
         require_known(self.optimizer())
         flat, stored = self.item(self.lists.flat_weights), self.item(self.lists.masters)
         if flat is None:  # A tensor of its own for each weight, so there is no offset to get wrong.
-            if len(master.values) != view.shape.numel():
+            if len(master.values) != handle.shape.numel():
                 raise unknown_version("its fp32 copy has another size")
             return
         ranks = self.process_group.size() if self.process_group else 1
         if len(stored) * ranks != len(flat):
             raise unknown_version(f"{ranks} fp32 partitions of {len(stored)} do not add up to {len(flat)} weights")
-        if self.is_in_flat_buffer(view.parameter) or not self._master_is_unused(view.parameter, flat):
-            check_position(view, master, view.parameter, flat, self.offset)
+        if self.is_in_flat_buffer(handle.parameter) or not self._master_is_unused(handle.parameter, flat):
+            check_position(handle, master, handle.parameter, flat, self.offset)
 
     def _master_is_unused(self, weight: torch.Tensor, flat: torch.Tensor) -> bool:
         """After a cast, a move or ``engine.destroy()``, the fp32 copy is never used again, and may hold anything."""
@@ -140,8 +140,10 @@ def require_known(optimizer: Any) -> None:
         )
 
 
-def check_position(view: View, master: Shard, stored: torch.Tensor, flat: torch.Tensor | None, offset: int) -> None:
-    """Raise unless ``master``, which was found at ``offset`` of the copy of ``flat``, belongs to the view.
+def check_position(
+    handle: ParamHandle, master: Shard, stored: torch.Tensor, flat: torch.Tensor | None, offset: int
+) -> None:
+    """Raise unless ``master``, which was found at ``offset`` of the copy of ``flat``, belongs to the handle.
 
     Where the weight lies in ``flat`` its address settles that, even if an edit through ``.data`` has left the fp32 copy
     behind. Elsewhere the values must agree.
@@ -151,13 +153,13 @@ def check_position(view: View, master: Shard, stored: torch.Tensor, flat: torch.
     if flat is not None and memory_of(stored) is not None and memory_of(stored) == memory_of(flat):
         matches = stored.storage_offset() - flat.storage_offset() == offset
     else:
-        live = view.values_under(master)
+        live = handle.values_under(master)
         limits = [torch.finfo(tensor.dtype) for tensor in (live, stored if flat is None else flat)]
         tolerances = {"rtol": max(each.eps for each in limits), "atol": max(each.tiny for each in limits)}
         matches = torch.allclose(live.float().cpu(), master.values.float().cpu(), equal_nan=True, **tolerances)
     if not matches:
         raise ShardingError(
-            f"DeepSpeed's fp32 copy of this parameter of shape {tuple(view.shape)} does not hold its values, so "
+            f"DeepSpeed's fp32 copy of this parameter of shape {tuple(handle.shape)} does not hold its values, so "
             "writing through it could change other parameters. Load or replace weights before deepspeed.initialize(). "
             "If you did, this is a layout that accel does not know."
         )

@@ -13,26 +13,28 @@ from accel.errors import ArgumentError
 from accel.interrupts import Uninterrupted
 from accel.launch import ranks
 from accel.sharding import aliases, experts, parts, slices
-from accel.sharding.handle import View
+from accel.sharding.handle import ParamHandle
 from accel.sharding.wrappers import named_tensors, plain_modules, strip_wrappers
 
 
 def count_parameters(model: nn.Module) -> tuple[int, int]:
     """(trainable, total), with sharded, expert and quantised weights in full and tied ones once. No collective."""
     model = strip_wrappers(model)
-    views = sharding.views(model.parameters())
-    trainable = _count_all([view for view in views if view.parameter.requires_grad])
-    return trainable, _count_all(views) + sum(map(_count_packed, model.modules()))
+    handles = sharding.handles_of(model.parameters())
+    trainable = _count_all([handle for handle in handles if handle.parameter.requires_grad])
+    return trainable, _count_all(handles) + sum(map(_count_packed, model.modules()))
 
 
-def _count_all(views: list[View]) -> int:
-    return sum(map(_count, views)) - aliases.counted_twice(view.parameter for view in views if not view.is_sharded)
+def _count_all(handles: list[ParamHandle]) -> int:
+    return sum(map(_count, handles)) - aliases.counted_twice(
+        handle.parameter for handle in handles if not handle.is_sharded
+    )
 
 
-def _count(view: View) -> int:
-    quantised = getattr(view.parameter, "quant_state", None)  # bitsandbytes packs two or more weights per element.
-    count = math.prod(getattr(quantised, "shape", None) or slices.whole_shape(view))
-    spread = experts.group_of(view.parameter)
+def _count(handle: ParamHandle) -> int:
+    quantised = getattr(handle.parameter, "quant_state", None)  # bitsandbytes packs two or more weights per element.
+    count = math.prod(getattr(quantised, "shape", None) or slices.whole_shape(handle))
+    spread = experts.group_of(handle.parameter)
     return count * spread.size if spread else count
 
 
@@ -67,6 +69,6 @@ def get_trainable_state_dict(
         raise ArgumentError(f"The model has no submodule {submodule!r}. Its children are: {children}.")
     model, call = strip_wrappers(modules[submodule]), "get_trainable_state_dict"
     named = {name: each for name, each in named_tensors(model) if isinstance(each, nn.Parameter) and each.requires_grad}
-    views = sharding.named_views(named)
+    handles = sharding.named_handles(named)
     with Uninterrupted():
-        return parts.export(parts.whole_model(model, views, call), call, all_ranks=all_ranks)
+        return parts.export(parts.whole_model(model, handles, call), call, all_ranks=all_ranks)

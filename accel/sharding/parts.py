@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from accel.distributed.communicator import Team
+from accel.distributed.communicator import Communicator
 from accel.errors import ShardingError
 from accel.launch import ranks
 from accel.sharding import experts, slices
 from accel.sharding.assembly import aligned, assemble, same_members
 from accel.sharding.comparison import first_that_differs
-from accel.sharding.handle import Shard, View
+from accel.sharding.handle import ParamHandle, Shard
 
 
 class Place(NamedTuple):
@@ -28,12 +28,12 @@ class Place(NamedTuple):
 
 
 class Part(NamedTuple):
-    """This rank's values of a tensor of the whole model. Another rank's expert has no view, and an empty shard."""
+    """This rank's values of a tensor of the whole model. Another rank's expert has no handle, and an empty shard."""
 
     place: Place
-    view: View | None
+    handle: ParamHandle | None
     shard: Shard
-    is_live: bool = True  # False if the shard stands in for the view's own values.
+    is_live: bool = True  # False if the shard stands in for the handle's own values.
 
     def shard_of_whole(self) -> Shard:
         if self.place.experts is None:
@@ -42,38 +42,40 @@ class Part(NamedTuple):
         return Shard(self.shard.values, self.place.offset + self.shard.start, groups)
 
 
-def place_of(view: View, name: str = "") -> Place:
+def place_of(handle: ParamHandle, name: str = "") -> Place:
     """As much as can be told without the model, which is all but the name."""
-    if (group := experts.stack_group_of(view.parameter)) is None:
-        return Place(name, view.shape)
-    shape = torch.Size([view.shape[0] * group.size, *view.shape[1:]])
-    return Place(name, shape, group.rank() * view.shape.numel(), group)
+    if (group := experts.stack_group_of(handle.parameter)) is None:
+        return Place(name, handle.shape)
+    shape = torch.Size([handle.shape[0] * group.size, *handle.shape[1:]])
+    return Place(name, shape, group.rank() * handle.shape.numel(), group)
 
 
-def places(model: nn.Module, views: Mapping[str, View]) -> dict[str, Place]:
+def places(model: nn.Module, handles: Mapping[str, ParamHandle]) -> dict[str, Place]:
     """By the names that the tensors have on this rank. Makes no collective call."""
     numbering, found = experts.Numbering(model), {}
-    for name, view in views.items():
+    for name, handle in handles.items():
         whole_name, group = numbering(name)
-        found[name] = Place(whole_name, view.shape, 0, group) if group else place_of(view, name)
+        found[name] = Place(whole_name, handle.shape, 0, group) if group else place_of(handle, name)
     return found
 
 
 def whole_model(
-    model: nn.Module, views: Mapping[str, View], call: str, shards: Mapping[str, Shard] | None = None
+    model: nn.Module, handles: Mapping[str, ParamHandle], call: str, shards: Mapping[str, Shard] | None = None
 ) -> dict[str, Part]:
-    """The views, or ``shards`` that stand in for some, and the other ranks' experts. Collective if there are some."""
-    for view in views.values():
-        view.require_supported()
+    """The handles, or ``shards`` that stand in for some, and the other ranks' experts. Collective if there are some."""
+    for handle in handles.values():
+        handle.require_supported()
     shards = shards or {}
     parts = {
-        place.name: Part(place, views[name], shards.get(name) or views[name].shard(), name not in shards)
-        for name, place in places(model, views).items()
+        place.name: Part(place, handles[name], shards.get(name) or handles[name].shard(), name not in shards)
+        for name, place in places(model, handles).items()
     }
     for group in dict.fromkeys(part.place.experts for part in parts.values() if part.place.experts):
         own = {name: parts.pop(name) for name in list(parts) if parts[name].place.experts == group}
         listing = [(name, list(part.place.shape), str(part.shard.values.dtype)) for name, part in own.items()]
-        for theirs in Team(group.peers(), call=call).gather_json(listing):
+        comm = Communicator(group.peers())
+        comm.check_in(call)
+        for theirs in comm.gather_json(listing):
             for name, shape, dtype in theirs:
                 nothing = torch.empty(0, dtype=getattr(torch, dtype.removeprefix("torch.")), device="cpu")
                 parts[name] = own.get(name) or Part(Place(name, torch.Size(shape), 0, group), None, Shard(nothing, 0))
@@ -84,22 +86,26 @@ def values_for(source: Part, target: Part, call: str) -> torch.Tensor | None:
     """The elements of ``source`` that ``target`` holds on this rank. Every rank calls, for every tensor."""
     ours, theirs = source.place.experts, target.place.experts
     if ours == theirs or (ours and theirs and same_members(ours.peers(), theirs.peers())):
-        return None if target.view is None else aligned(source.shard, target.view, call)
+        return None if target.handle is None else aligned(source.shard, target.handle, call)
     whole = source.shard_of_whole()
     flat = assemble([whole], [source.place.shape.numel()], call=call)[0] if whole.groups else whole.values
     start = target.place.offset + target.shard.start
-    return None if target.view is None else flat[start : start + len(target.shard.values)]
+    return None if target.handle is None else flat[start : start + len(target.shard.values)]
 
 
 def export(parts: Mapping[str, Part], call: str, *, all_ranks: bool) -> dict[str, torch.Tensor]:
     """A state dict for rank 0, or for every rank. Tied tensors stay tied."""
     for name, part in parts.items():
-        if part.view is not None:
-            slices.require_whole(part.view.parameter, name)
+        if part.handle is not None:
+            slices.require_whole(part.handle.parameter, name)
     if not all_ranks:
-        _require_one_model(parts, Team(call=call))
+        comm = Communicator()
+        comm.check_in(call)
+        _require_one_model(parts, comm)
     # Experts are told apart by name, because ranks must agree on them and only one can see their ties.
-    keys = {name: name if part.place.experts else id(part.view and part.view.parameter) for name, part in parts.items()}
+    keys = {
+        name: name if part.place.experts else id(part.handle and part.handle.parameter) for name, part in parts.items()
+    }
     distinct = {keys[name]: part for name, part in parts.items()}
     shards = [part.shard_of_whole() for part in distinct.values()]
     counts = [part.place.shape.numel() for part in distinct.values()]
@@ -109,22 +115,22 @@ def export(parts: Mapping[str, Part], call: str, *, all_ranks: bool) -> dict[str
     return {name: wholes[key] for name, key in keys.items()} if keep else {}
 
 
-def _require_one_model(parts: Mapping[str, Part], team: Team) -> None:
+def _require_one_model(parts: Mapping[str, Part], comm: Communicator) -> None:
     digest = hashlib.sha256(repr([(name, part.place.shape) for name, part in parts.items()]).encode()).digest()
-    if len(set(team.gather_bytes(digest))) > 1:
+    if len(set(comm.gather_bytes(digest))) > 1:
         raise ShardingError(
             "The ranks hold different parameters, as pipeline stages do, so rank 0's would not be the whole model. "
             "Pass all_ranks=True to give each rank its own stage."
         )
     marked = {
-        name: part.view.parameter
+        name: part.handle.parameter
         for name, part in parts.items()
-        if part.view
-        and not part.view.is_sharded
+        if part.handle
+        and not part.handle.is_sharded
         and not part.place.experts
-        and slices.may_be_slice(part.view.parameter)
+        and slices.may_be_slice(part.handle.parameter)
     }
-    if marked and (name := first_that_differs(marked, team)):
+    if marked and (name := first_that_differs(marked, comm)):
         raise ShardingError(
             f"The ranks hold different parts of {name}, as under Megatron's tensor or expert parallelism, so rank 0's "
             "would not be the whole model. Pass all_ranks=True to give each rank its own part."

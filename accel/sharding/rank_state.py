@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel.distributed.communicator import Team
+from accel.distributed.communicator import Communicator
 from accel.errors import ShardingError
 from accel.sharding import experts, fsdp, masters, slices, zero
 from accel.sharding.aliases import memory_of
@@ -52,14 +52,14 @@ def walk(value: Any, path: str = "obj") -> Iterator[tuple[str, Any]]:
         yield from walk(child, path + step)
 
 
-def refuse_known(nodes: Mapping[str, Any], team: Team) -> None:
+def refuse_known(nodes: Mapping[str, Any], comm: Communicator) -> None:
     """Raise for what is one rank's by its kind. Makes no collective call."""
     found: dict[str, dict[str, Any]] = {}
     for path, node in nodes.items():
         if isinstance(node, Mapping) and (kind := _kind(node)):
             found.setdefault(kind, {})[path] = node
     for kind, states in found.items():
-        if not _covers_all_ranks(kind, list(states.values()), team):
+        if not _covers_all_ranks(kind, list(states.values()), comm):
             raise refusal(next(iter(states)), _FORMATS.get(kind, _ZERO))
     if experts.any_spread() or slices.deepspeed_has_slices():
         # state_dict() drops a parameter's marks, but keeps its memory.
@@ -87,19 +87,19 @@ def _kind(state: Mapping[Any, Any]) -> str | None:
     return None
 
 
-def _covers_all_ranks(kind: str, states: list[Mapping[Any, Any]], team: Team) -> bool:
+def _covers_all_ranks(kind: str, states: list[Mapping[Any, Any]], comm: Communicator) -> bool:
     """The user may have gathered them, as with all_gather_object."""
     if kind in _FORMATS:
-        return {state.get("rank") for state in states} >= set(team.members)
+        return {state.get("rank") for state in states} >= set(comm.members)
     # ZeRO's states do not name their rank, but there are then more of them than this rank has optimizers.
-    return len(states) % team.size == 0 and len(states) > len(masters.partition_shapes())
+    return len(states) % comm.size == 0 and len(states) > len(masters.partition_shapes())
 
 
 def _is_optimizer(state: Mapping[Any, Any]) -> bool:
     return "param_groups" in state and isinstance(state.get("state"), Mapping)
 
 
-def refuse_differing(nodes: Mapping[str, Any], team: Team) -> None:
+def refuse_differing(nodes: Mapping[str, Any], comm: Communicator) -> None:
     """Raise for what should be the same on all ranks, and is not. Collective.
 
     Other tensors may differ, as a loss or a batch norm's statistics do, and rank 0's are then what the user wants.
@@ -112,7 +112,7 @@ def refuse_differing(nodes: Mapping[str, Any], team: Team) -> None:
     optimizers = tuple(
         f"{path}['state']" for path, node in nodes.items() if isinstance(node, Mapping) and _is_optimizer(node)
     )
-    _refuse_missing([path for path in nodes if path.endswith(_WEIGHT_ENDINGS)], team)
+    _refuse_missing([path for path in nodes if path.endswith(_WEIGHT_ENDINGS)], comm)
     has_slices, has_experts = slices.deepspeed_has_slices(), experts.any_spread()
     generator_shape = torch.get_rng_state().shape
     remedies = {}
@@ -124,13 +124,13 @@ def refuse_differing(nodes: Mapping[str, Any], team: Team) -> None:
             remedies[path] = _OWN_FILE
         elif slices.may_be_slice(tensor) or (has_slices and is_weight) or (has_experts and "expert" in path):
             remedies[path] = _SPLIT
-    if name := first_that_differs({path: tensors[path] for path in remedies}, team):
+    if name := first_that_differs({path: tensors[path] for path in remedies}, comm):
         raise refusal(name, remedies.get(name, _OWN_FILE))
 
 
-def _refuse_missing(weights: list[str], team: Team) -> None:
+def _refuse_missing(weights: list[str], comm: Communicator) -> None:
     """Ranks may pass nothing, but weights that rank 0 lacks are another pipeline stage's."""
-    written = set(team.broadcast_json(weights, team.members[0]))
+    written = set(comm.broadcast_json(weights, comm.members[0]))
     missing = next((path for path in weights if path not in written), None)
-    if path := next(filter(None, team.gather_json(missing)), None):
+    if path := next(filter(None, comm.gather_json(missing)), None):
         raise refusal(path, "Give each pipeline stage a file of its own, with its data-parallel group=.")

@@ -14,7 +14,7 @@ from torch import nn
 
 from accel import sharding
 from accel.device import compiled
-from accel.distributed.communicator import Team
+from accel.distributed.communicator import Communicator
 from accel.errors import ArgumentError, ShardingError, require_int
 from accel.files import replacing, require_replaceable, user_path
 from accel.interrupts import Uninterrupted
@@ -31,25 +31,27 @@ def save(obj: Any, path: str | os.PathLike[str], *, mode: int = 0o600, group: di
     that belongs to one rank, such as a ZeRO optimizer's, is refused.
     """
     with Uninterrupted():
-        _save(obj, path, mode, Team(group, call="save"))
+        comm = Communicator(group)
+        comm.check_in("save")
+        _save(obj, path, mode, comm)
 
 
-def _save(obj: Any, path: str | os.PathLike[str], mode: int, team: Team) -> None:
-    with team.together():
+def _save(obj: Any, path: str | os.PathLike[str], mode: int, comm: Communicator) -> None:
+    with comm.raise_on_all_ranks():
         if require_int("mode", mode) > 0o777:
             raise ArgumentError(f"mode must be permission bits, but is {mode}. Write it in octal, as in 0o644.")
         target, found = user_path(path), []
-        if team.index == 0:
+        if comm.index == 0:
             require_replaceable(target)
         map_leaves(obj, (torch.Tensor,), lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
-        views = dict(zip(map(id, found), sharding.views(found), strict=True))
-        sharded = {key: view for key, view in views.items() if view.is_sharded}
-        for view in sharded.values():
-            view.require_supported()
-        nodes = dict(rank_state.walk(obj)) if team.size > 1 else {}
-        if nodes and team.index == 0:
-            rank_state.refuse_known(nodes, team)
-    counts, names = zip(*team.gather_json([len(sharded), target.name]), strict=True)
+        handles = dict(zip(map(id, found), sharding.handles_of(found), strict=True))
+        sharded = {key: handle for key, handle in handles.items() if handle.is_sharded}
+        for handle in sharded.values():
+            handle.require_supported()
+        nodes = dict(rank_state.walk(obj)) if comm.size > 1 else {}
+        if nodes and comm.index == 0:
+            rank_state.refuse_known(nodes, comm)
+    counts, names = zip(*comm.gather_json([len(sharded), target.name]), strict=True)
     if len(set(names)) > 1:
         raise ArgumentError(
             f"The ranks passed different names, such as {sorted(set(names))[:2]}, but only rank 0 writes. "
@@ -57,8 +59,8 @@ def _save(obj: Any, path: str | os.PathLike[str], mode: int, team: Team) -> None
         )
     if len(set(counts)) > 1:
         raise ShardingError("Only some ranks passed sharded parameters to save(). Every rank must pass the same ones.")
-    rank_state.refuse_differing(nodes, team)
-    wholes = dict(zip(sharded, whole_tensors(list(sharded.values()), "save", keep=team.index == 0), strict=False))
+    rank_state.refuse_differing(nodes, comm)
+    wholes = dict(zip(sharded, whole_tensors(list(sharded.values()), "save", keep=comm.index == 0), strict=False))
     copies: dict[Any, torch.Tensor] = {}
 
     def on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -72,8 +74,8 @@ def _save(obj: Any, path: str | os.PathLike[str], mode: int, team: Team) -> None
             copies[identity] = tensor.detach().cpu()
         return copies[identity]
 
-    with team.together():
-        if team.index == 0:
+    with comm.raise_on_all_ranks():
+        if comm.index == 0:
             _write(_with_plain_keys(map_leaves(obj, (torch.Tensor,), on_host)), target, mode)
 
 
@@ -123,13 +125,13 @@ class _PlaceholderCheck(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, nn.Module):  # Its engine's hooks would fail first, and less helpfully.
-            for view in sharding.views(value.parameters()):
-                self.persistent_id(view.parameter)
+            for handle in sharding.handles_of(value.parameters()):
+                self.persistent_id(handle.parameter)
         if not isinstance(value, torch.Tensor):
             return None
         if value.is_meta:
             raise ShardingError("A tensor on the meta device has no values to save. Materialise the model first.")
-        if is_detached_placeholder(value) or is_partitioned(value) or fsdp.view_of(value):
+        if is_detached_placeholder(value) or is_partitioned(value) or fsdp.handle_of(value):
             raise ShardingError(
                 "This holds a sharded parameter's empty placeholder, as a model and its state_dict() do under ZeRO-3. "
                 "Nothing was written. Save model.state_dict(keep_vars=True) or accel.get_trainable_state_dict(model)."

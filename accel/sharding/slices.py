@@ -6,7 +6,7 @@ import torch
 
 from accel.errors import ShardingError
 from accel.launch import ranks
-from accel.sharding.handle import View
+from accel.sharding.handle import ParamHandle
 from accel.sharding.internals import deepspeed_module, private
 
 _AUTOTP_LAYOUT = "ds_autotp_universal_checkpoint_meta"
@@ -32,12 +32,12 @@ def require_whole(parameter: torch.Tensor, name: str = "This parameter") -> None
         )
 
 
-def whole_shape(view: View) -> torch.Size:
+def whole_shape(handle: ParamHandle) -> torch.Size:
     """Newer releases of AutoTP record the shape that a slice was cut from."""
-    if shape := getattr(view.parameter, _AUTOTP_LAYOUT, {}).get("logical_shape"):
+    if shape := getattr(handle.parameter, _AUTOTP_LAYOUT, {}).get("logical_shape"):
         return torch.Size(shape)
-    require_whole(view.parameter)
-    return view.shape
+    require_whole(handle.parameter)
+    return handle.shape
 
 
 def may_be_slice(parameter: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ import torch
 from accel.device.transfers import copy_into
 from accel.distributed.agreement import Agreement
 from accel.interrupts import Uninterrupted
-from accel.sharding.handle import View, finish_writes
+from accel.sharding.handle import ParamHandle, finish_writes
 
 _ATTEMPTS = 3
 
@@ -38,47 +38,47 @@ class Transaction:
     def __init__(self, agreement: Agreement, signals: Uninterrupted) -> None:
         self.agreement, self._signals = agreement, signals
         self._undo: list[Callable[[], object]] = []
-        self._views: list[View] = []
+        self._handles: list[ParamHandle] = []
 
     def on_roll_back(self, step: Callable[[], object]) -> None:
         """``step`` may be run more than once."""
         self._undo.append(step)
 
-    def back_up(self, view: View, *, lasting: bool = True, device: torch.device | str = "cpu") -> None:
-        view.require_writable(lasting=lasting)
-        if view.parameter.is_meta:
+    def back_up(self, handle: ParamHandle, *, lasting: bool = True, device: torch.device | str = "cpu") -> None:
+        handle.require_writable(lasting=lasting)
+        if handle.parameter.is_meta:
             return
-        self._views.append(view)
-        master = view.master() if lasting else None
-        for tensor in (view.held_copy(), master and master.values):
+        self._handles.append(handle)
+        master = handle.master() if lasting else None
+        for tensor in (handle.held_copy(), master and master.values):
             if tensor is not None:
                 self.on_roll_back(functools.partial(copy_into, tensor, tensor.to(device, copy=True)))
-        data = None if view.is_sharded else view.parameter.data
-        self.on_roll_back(functools.partial(_restore, view, data, view.local().to(device, copy=True), lasting))
+        data = None if handle.is_sharded else handle.parameter.data
+        self.on_roll_back(functools.partial(_restore, handle, data, handle.local().to(device, copy=True), lasting))
 
     def write(
-        self, updates: Iterable[tuple[View, torch.Tensor]], *, lasting: bool = True, host_backup: bool = True
+        self, updates: Iterable[tuple[ParamHandle, torch.Tensor]], *, lasting: bool = True, host_backup: bool = True
     ) -> None:
-        """Overwrite each view's shard. Without ``host_backup``, its backup goes to the device of its new values."""
+        """Overwrite each handle's shard. Without ``host_backup``, its backup goes to the device of its new values."""
         failure = None
-        for view, new in updates:  # These may come from collectives, so a rank that has failed still takes them all.
+        for handle, new in updates:  # These may come from collectives, so a rank that has failed still takes them all.
             if failure is None:
                 try:
-                    self._write(view, new, lasting, torch.device("cpu") if host_backup else new.device)
+                    self._write(handle, new, lasting, torch.device("cpu") if host_backup else new.device)
                 except BaseException as error:
                     failure = error
         if failure is not None:
             raise failure
-        finish_writes(self._views)
+        finish_writes(self._handles)
 
-    def _write(self, view: View, new: torch.Tensor, lasting: bool, backup_device: torch.device) -> None:
-        view.drop_copies()
-        self.back_up(view, lasting=lasting, device=backup_device)
-        self.on_roll_back(functools.partial(view.drop_copies, abandoned=True))
-        with view.overwriting() as values:
+    def _write(self, handle: ParamHandle, new: torch.Tensor, lasting: bool, backup_device: torch.device) -> None:
+        handle.drop_copies()
+        self.back_up(handle, lasting=lasting, device=backup_device)
+        self.on_roll_back(functools.partial(handle.drop_copies, abandoned=True))
+        with handle.overwriting() as values:
             copy_into(values, new)
         if lasting:
-            view.update_master()
+            handle.update_master()
 
     @contextlib.contextmanager
     def user_code(self, *, may_be_left: bool = False) -> Iterator[None]:
@@ -99,13 +99,13 @@ class Transaction:
 
     def commit(self) -> None:
         self.confirm(last=True)
-        self._undo, self._views = [], []
+        self._undo, self._handles = [], []
 
     def roll_back(self) -> None:
         """Undo the edits, last first, which also suits parameters that share memory. No failure stops the rest."""
         failures: list[BaseException] = []
         steps, self._undo = self._undo, []
-        steps.insert(0, functools.partial(finish_writes, self._views))
+        steps.insert(0, functools.partial(finish_writes, self._handles))
         for step in reversed(steps):
             for _ in range(_ATTEMPTS):
                 try:
@@ -113,16 +113,16 @@ class Transaction:
                     break
                 except BaseException as error:
                     failures.append(error)
-        self._views = []
+        self._handles = []
         if failures:
             raise failures[0]
 
 
-def _restore(view: View, data: torch.Tensor | None, old: torch.Tensor, lasting: bool) -> None:
+def _restore(handle: ParamHandle, data: torch.Tensor | None, old: torch.Tensor, lasting: bool) -> None:
     if data is not None:
         # If the block has pointed .data elsewhere, that memory may be another parameter's.
-        was_moved = (view.parameter.dtype, view.parameter.device) != (data.dtype, data.device)
+        was_moved = (handle.parameter.dtype, handle.parameter.device) != (data.dtype, data.device)
         if lasting or not was_moved:  # A model that is moved or cast inside applied() stays so.
-            view.parameter.data = data
-    with view.overwriting() as values:
+            handle.parameter.data = data
+    with handle.overwriting() as values:
         copy_into(values, old)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from accel.errors import ShardingError
 from accel.sharding import masters
-from accel.sharding.handle import Shard, View
+from accel.sharding.handle import ParamHandle, Shard
 from accel.sharding.internals import LiveInstances, deepspeed_module, private, unknown_version
 
 _PARTITIONING = "runtime.zero.partition_parameters"
@@ -21,20 +21,20 @@ _engines = LiveInstances("runtime.engine", "DeepSpeedEngine")
 
 
 def refresh() -> None:
-    """Call before a run of ``view_of``, to learn of new engines."""
+    """Call before a run of ``handle_of``, to learn of new engines."""
     _slots.refresh()
 
 
-def view_of(parameter: torch.Tensor) -> View | None:
+def handle_of(parameter: torch.Tensor) -> ParamHandle | None:
     if is_partitioned(parameter):
-        return Partitioned(parameter)
+        return Zero3Param(parameter)
     if slot := _slots.get(parameter):
-        return Replicated(parameter, slot)
+        return Zero12Param(parameter, slot) if slot.lists.process_groups else Zero0Param(parameter, slot)
     if getattr(parameter, "_hp_mapping", None) is not None and getattr(parameter, "_zero_optimizer", None):
         raise unknown_version("a ZeRO optimizer has marked it, but does not list it")
     if hasattr(parameter, "ds_tensor"):
         raise unknown_version("it has a ZeRO-3 shard but no ds_id")
-    return Released(parameter) if hasattr(parameter, "_hp_mapping") else None
+    return ReleasedParam(parameter) if hasattr(parameter, "_hp_mapping") else None
 
 
 def is_partitioned(tensor: torch.Tensor) -> bool:
@@ -65,20 +65,21 @@ def plain_factories() -> Iterator[None]:
             module.restore_init_context()
 
 
-class Released(View):
+class ReleasedParam(ParamHandle):
     """Plain again, though it keeps the marks of a ZeRO-1/2 engine that no longer exists."""
 
     def is_current(self) -> bool:
         return not hasattr(self.parameter, "ds_id")
 
 
-class Replicated(View):
-    """Stages 0 to 2: whole on every rank. The optimizer's fp32 copy is whole in stage 0, and otherwise cut up."""
+class Zero0Param(ParamHandle):
+    """DeepSpeed without ZeRO: the parameter and the optimizer's fp32 copy are both whole on every rank."""
+
+    scheme = "DeepSpeed"
 
     def __init__(self, parameter: torch.Tensor, slot: masters.Slot) -> None:
         super().__init__(parameter)
         self._slot = slot
-        self.scheme = "ZeRO-1/2" if slot.lists.process_groups else "DeepSpeed"
 
     def is_current(self) -> bool:
         return self._slot.optimizer() is not None and not hasattr(self.parameter, "ds_id")
@@ -94,6 +95,12 @@ class Replicated(View):
             self._slot.check(self, master)
         return master
 
+
+class Zero12Param(Zero0Param):
+    """Stages 1 and 2: the parameter is whole on every rank, and the optimizer's fp32 copy is partitioned."""
+
+    scheme = "ZeRO-1/2"
+
     def holders(self) -> tuple[Any, ...]:
         group = self._slot.process_group
         return () if group is None else (group,)
@@ -103,7 +110,7 @@ class _Pin:
     """Stands among a parameter's active modules for an accel block that is using it whole."""
 
 
-class Partitioned(View):
+class Zero3Param(ParamHandle):
     """Stage 3: the parameter is an empty placeholder, and ``ds_tensor`` this rank's padded slice of it."""
 
     scheme = "ZeRO-3"

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from accel.device.runtime import full_precision
-from accel.distributed.communicator import Team, whole_value
+from accel.distributed.communicator import Communicator, whole_value
 from accel.errors import ArgumentError, require_int, require_number
 
 _MESSAGE_BYTES = 4096  # Room for about 50 names in the one collective.
@@ -52,18 +52,20 @@ class LossLogger:
         return None if self._steps % self._every else self._log()
 
     def _log(self) -> dict[str, float]:
-        team, sums, self._sums = Team(self._group, call="LossLogger.update"), self._sums, {}
+        comm = Communicator(self._group)
+        comm.check_in("LossLogger.update")
+        sums, self._sums = self._sums, {}
         places = [(pair, side) for pair in sums.values() for side in (0, 1) if isinstance(pair[side], torch.Tensor)]
         values = torch.stack([pair[side] for pair, side in places]).tolist() if places else []  # One read for all.
         for (pair, side), value in zip(places, values, strict=True):
             pair[side] = value
         totals: dict[str, tuple[float, float]] = {}
-        for theirs in team.gather_json(sums, _MESSAGE_BYTES):
+        for theirs in comm.gather_json(sums, _MESSAGE_BYTES):
             for name, (total, count) in theirs.items():
                 before = totals.get(name, (0.0, 0.0))
                 totals[name] = before[0] + total, before[1] + count
         averages = {name: total / count for name, (total, count) in totals.items() if count}
-        if averages and team.index == 0 and self._is_printer(averages):
+        if averages and comm.index == 0 and self._is_printer(averages):
             print(
                 " | ".join([f"step {self._steps}", *(f"{name} {value:.5g}" for name, value in averages.items())]),
                 flush=True,
