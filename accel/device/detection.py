@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 from accel.errors import ArgumentError, DeviceError
 from accel_backends import Backend, Verdict, registry
 from accel_backends.generic import Generic, backend_for
 from accel_hooks.flags import is_off
+
+_PROBE_SECONDS = 120
 
 
 class Detection(NamedTuple):
@@ -54,10 +57,29 @@ def detect(backends: list[Backend]) -> Detection:
         return Detection(backend, True, {name: verdict})
     verdicts = {}
     for backend in backends:
-        verdicts[backend.name] = backend.probe(requested=False)
+        verdicts[backend.name] = probe(backend)
         if verdicts[backend.name].usable:
             return Detection(backend, False, verdicts)
     raise DeviceError("No backend can work. " + " ".join(describe(*item) for item in verdicts.items()))
+
+
+def probe(backend: Backend) -> Verdict:
+    """Probe a backend that may be passed over. A package whose import is risky is tried in a child first."""
+    if backend.risky_import and backend.is_installed() and not backend.is_loaded():
+        from accel import children
+
+        try:
+            with children.start(f"{__name__}:_probe_in_child", backend.name) as child:
+                verdict = child.receive(_PROBE_SECONDS)
+        except children.ChildLostError as error:
+            return Verdict(False, f"importing {backend.package} crashed or hung ({error})", backend.setup_hint)
+        if not verdict.usable:
+            return verdict
+    return backend.probe(requested=False)
+
+
+def _probe_in_child(send: Callable[[Verdict], None], name: str) -> None:
+    send(_named(name, registry.backends()).probe(requested=True))
 
 
 def import_torch() -> None:

@@ -9,10 +9,10 @@ from typing import Any
 
 import pytest
 
+from accel.children import EXIT_SECONDS
 from accel.testing.pool import Outcome, Pool
 from accel.testing.target import Target
 
-_EXIT_SECONDS = 10
 _OWN_ID = pytest.StashKey[str]()
 
 
@@ -59,11 +59,11 @@ class Parent:
         return True
 
     def pytest_sessionfinish(self) -> None:
-        self._close(_EXIT_SECONDS)
+        self._close(EXIT_SECONDS)
 
-    def _close(self, patience: float) -> None:
+    def _close(self, grace_seconds: float) -> None:
         if self._pool is not None:
-            self._pool.close(patience)
+            self._pool.close(grace_seconds)
             self._pool = None
 
     def _child_arguments(self) -> list[str]:
@@ -78,10 +78,12 @@ class Parent:
 
     def _run(self, item: pytest.Item, target: Target, options: Any) -> list[pytest.TestReport]:
         if reason := target.why_not_here():
-            return _made_up(item, "skipped", (str(item.path), item.location[1] or 0, f"Skipped: {reason}"))
+            return _reports_without_running(
+                item, "skipped", (str(item.path), item.location[1] or 0, f"Skipped: {reason}")
+            )
         fresh = _is_fresh(item)
         if self._pool is not None and (fresh or self._pool.target != target):
-            self._close(_EXIT_SECONDS)
+            self._close(EXIT_SECONDS)
         pool = self._pool = self._pool or Pool(target, self._child_arguments(), self._config.invocation_params.dir)
         started = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="accel-test-", ignore_cleanup_errors=True) as folder:
@@ -99,17 +101,17 @@ class Parent:
         if any(report.failed or hasattr(report, "wasxfail") for reports in per_rank for report in reports):
             self._close(0)
         elif fresh:
-            self._close(_EXIT_SECONDS)
+            self._close(EXIT_SECONDS)
         return reports
 
     def _reports(self, item: pytest.Item, outcome: Outcome, rank: int, pool: Pool) -> list[pytest.TestReport]:
         if outcome.problem is None:
             hook = self._config.hook
             return [hook.pytest_report_from_serializable(config=self._config, data=data) for data in outcome.reports]
-        return _made_up(item, "failed", f"Rank {rank} on {pool.target.backend} {outcome.problem}")
+        return _reports_without_running(item, "failed", f"Rank {rank} on {pool.target.backend} {outcome.problem}")
 
 
-def _made_up(item: pytest.Item, result: Any, explanation: Any) -> list[pytest.TestReport]:
+def _reports_without_running(item: pytest.Item, result: Any, explanation: Any) -> list[pytest.TestReport]:
     phases: Any = (("setup", "passed", None), ("call", result, explanation), ("teardown", "passed", None))
     keywords: Any = dict.fromkeys(item.keywords, 1)
     return [
@@ -126,6 +128,6 @@ def _merge(per_rank: list[list[pytest.TestReport]], outcomes: list[Outcome], poo
         if rank in failed and len(per_rank) > 1:
             others = "\n".join(report.longreprtext for report in reports if report.failed)
             main.sections.append((f"Rank {rank} failed", "(shown above)" if rank == lead else others))
-        if output := pool.output(rank):
+        if output := pool.children[rank].take_output():
             main.sections.append((f"Captured stdout and stderr of rank {rank}", output))
     return per_rank[lead]

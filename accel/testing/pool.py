@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import multiprocessing.connection
-import os
-import shutil
 import signal
 import socket
-import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from accel.children import EXIT_SECONDS, Child, ChildLostError
 from accel.testing.target import Target
-from accel_hooks.pytest_plugin import CHANNEL_VARIABLE
+from accel_hooks.pytest_plugin import WORKER_VARIABLE
 
 _STARTUP_SECONDS = 300
+_POLL_SECONDS = 0.2
 _GRACE_SECONDS = 5  # After one rank fails, the others are usually waiting for it.
 
 
@@ -27,15 +22,16 @@ class Outcome(NamedTuple):
 
     reports: list[dict[str, Any]]
     problem: str | None = None
-    bystander: bool = False
+    bystander: bool = False  # Stopped only because another rank had failed.
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.problem) or any(report["outcome"] == "failed" for report in self.reports)
 
 
 class Pool:
     def __init__(self, target: Target, arguments: list[str], folder: Path) -> None:
         self.target = target
-        self._logs = Path(tempfile.mkdtemp(prefix="accel-pytest-"))
-        self._children: list[subprocess.Popen[bytes]] = []
-        self._channels: list[Any] = []
         self._started = False
         # Keep the port bound, or another process could be given it while rank 0 imports torch.
         # With SO_REUSEADDR, rank 0 can still listen on it.
@@ -43,21 +39,11 @@ class Pool:
         self._port_holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._port_holder.bind(("127.0.0.1", 0))
         port = self._port_holder.getsockname()[1]
-        for rank in range(target.ranks):
-            ours, theirs = multiprocessing.Pipe()
-            with open(self._logs / str(rank), "ab") as log, theirs:
-                child = subprocess.Popen(
-                    [sys.executable, "-X", "faulthandler", "-m", "pytest", *arguments],
-                    cwd=folder,
-                    env={**target.environment(rank, port), CHANNEL_VARIABLE: str(theirs.fileno())},
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,  # So that whatever the test starts can be ended with it.
-                )
-            self._children.append(child)
-            self._channels.append(ours)
+        command = ["-X", "faulthandler", "-m", "pytest", *arguments]
+        self.children = [
+            Child(command, {**target.environment(rank, port), WORKER_VARIABLE: "1"}, folder)
+            for rank in range(target.ranks)
+        ]
 
     def run(self, request: dict[str, Any], timeout: float) -> list[Outcome]:
         """Run one test on every rank. Starting the processes does not count towards ``timeout``."""
@@ -66,60 +52,46 @@ class Pool:
             if any(greeting.problem for greeting in greetings):
                 return greetings
             self._started = True
-        for rank, channel in enumerate(self._channels):
-            os.truncate(self._logs / str(rank), 0)
-            with contextlib.suppress(OSError):  # A dead child is reported below.
-                channel.send(request)
+        for child in self.children:
+            child.take_output()  # What it printed while starting belongs to no test.
+            child.send(request)
         return self._collect(timeout)
 
-    def output(self, rank: int) -> str:
-        return (self._logs / str(rank)).read_text(errors="replace")
-
     def _collect(self, timeout: float) -> list[Outcome]:
-        outcomes: dict[int, Outcome] = {}
+        outcomes: dict[Child, Outcome] = {}
         deadline, failed = time.monotonic() + timeout, False
-        while waiting := [rank for rank in range(self.target.ranks) if rank not in outcomes]:
+        while waiting := [child for child in self.children if child not in outcomes]:
             if time.monotonic() > deadline:
-                self._dump_stacks(waiting)
+                _dump_stacks(waiting)
                 problem = "was stopped after another rank failed" if failed else f"timed out after {timeout:g} s"
-                outcomes.update({rank: Outcome([], problem, bystander=failed) for rank in waiting})
+                outcomes.update(dict.fromkeys(waiting, Outcome([], problem, bystander=failed)))
                 break
-            multiprocessing.connection.wait([self._channels[rank] for rank in waiting], 0.2)
-            for rank in waiting:
-                if (outcome := self._receive(rank)) is not None:
-                    outcomes[rank] = outcome
-                    if not failed and (outcome.problem or any(r["outcome"] == "failed" for r in outcome.reports)):
-                        deadline, failed = min(deadline, time.monotonic() + _GRACE_SECONDS), True
-        return [outcomes[rank] for rank in range(self.target.ranks)]
+            waiting[0].is_ready(_POLL_SECONDS)
+            outcomes.update({child: _receive(child) for child in waiting if child.is_ready()})
+            if not failed and any(outcome.failed for outcome in outcomes.values()):
+                failed = True
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        return [outcomes[child] for child in self.children]
 
-    def _receive(self, rank: int) -> Outcome | None:
-        channel, child = self._channels[rank], self._children[rank]
-        if channel.poll():
-            with contextlib.suppress(EOFError, OSError):
-                message = channel.recv()
-                return Outcome([], message) if isinstance(message, str) else Outcome(message)
-        status = child.poll()
-        if status is None:
-            return None
-        return Outcome([], f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}")
-
-    def _dump_stacks(self, ranks: list[int]) -> None:
-        for rank in ranks:
-            self._children[rank].send_signal(signal.SIGUSR1)
-        time.sleep(0.5)
-
-    def close(self, patience: float = 0) -> None:
-        for channel in self._channels:
-            with contextlib.suppress(OSError):
-                channel.send(None)
-        deadline = time.monotonic() + patience
-        for child in self._children:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(max(0, deadline - time.monotonic()))
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
-        for channel in self._channels:
-            channel.close()
+    def close(self, grace_seconds: float) -> None:
+        for child in self.children:
+            child.send(None)
+        deadline = time.monotonic() + grace_seconds
+        for child in self.children:
+            child.close(max(0, deadline - time.monotonic()))
         self._port_holder.close()
-        shutil.rmtree(self._logs, ignore_errors=True)
+
+
+def _receive(child: Child) -> Outcome:
+    try:
+        message = child.receive(EXIT_SECONDS)
+    except ChildLostError as error:
+        status = error.status or 0
+        return Outcome([], f"was killed by {signal.Signals(-status).name}" if status < 0 else f"was lost: {error}")
+    return Outcome([], message) if isinstance(message, str) else Outcome(message)
+
+
+def _dump_stacks(children: list[Child]) -> None:
+    for child in children:
+        child.process.send_signal(signal.SIGUSR1)
+    time.sleep(0.5)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-import subprocess
 import sys
+from collections.abc import Callable
 
+import accel
+from accel import children
 from accel_sim.config import why_cannot_simulate
 
+_COUNT_SECONDS = 300
 # An outer job's or backend's settings must not leak into the children.
 _OUTER = (
     "ACCEL_BACKEND",
@@ -85,8 +88,16 @@ class Target:
 
 @functools.cache
 def _count_cards(backend: str) -> int:
-    code = "import accel\ntry: print(accel.device_count())\nexcept accel.DeviceError: print(0)"
     environment = Target(backend, 1, hardware=True).environment(0, 0)
-    child = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=300)
-    # Anything else, such as a mistyped name, should fail in the test's own process rather than be skipped.
-    return int(child.stdout.split()[-1]) if child.returncode == 0 else sys.maxsize
+    try:
+        with children.start(f"{__name__}:_count_in_child", environment=environment) as child:
+            return int(child.receive(_COUNT_SECONDS))
+    except children.ChildLostError:  # A mistyped name, say, should fail in the test's own process, not be skipped.
+        return sys.maxsize
+
+
+def _count_in_child(send: Callable[[int], None]) -> None:
+    try:
+        send(accel.device_count())
+    except accel.DeviceError:
+        send(0)

@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
-import os
-import queue
 import signal
-import threading
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +11,16 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 import accel
+from accel.children import Parent
 
 
 class Worker:
-    def __init__(self, descriptor: int) -> None:
-        os.set_inheritable(descriptor, False)
-        self._channel = Connection(descriptor)
-        self._requests: queue.Queue[dict[str, Any] | None] = queue.Queue()
+    def __init__(self) -> None:
+        self._parent = Parent()
         self._items: dict[str, pytest.Item] = {}
         self._collection_errors: list[str] = []
         self.shared_folder = Path()
         faulthandler.register(signal.SIGUSR1, file=2)
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def _listen(self) -> None:
-        try:
-            while (request := self._channel.recv()) is not None:
-                self._requests.put(request)
-            self._requests.put(None)
-        except (EOFError, OSError):  # The parent was killed, and could not clean up.
-            os.killpg(0, signal.SIGKILL)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool:
@@ -51,11 +37,11 @@ class Worker:
                 accel.init_distributed()
             accel.get_backend()
         except accel.AccelError as error:
-            self._channel.send(f"could not start: {error}")
+            self._parent.send(f"could not start: {error}")
             return True
-        self._channel.send([])
-        while (request := self._requests.get()) is not None:
-            self._channel.send(self._run(session, request))
+        self._parent.send([])
+        while (request := self._parent.receive()) is not None:
+            self._parent.send(self._run(session, request))
         return True
 
     def _run(self, session: pytest.Session, request: dict[str, Any]) -> list[dict[str, Any]] | str:

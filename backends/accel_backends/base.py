@@ -147,6 +147,9 @@ class Backend:
         root = self.package.partition(".")[0]
         return sys.modules.get(root) is not None or importlib.util.find_spec(root) is not None
 
+    def is_loaded(self) -> bool:
+        return sys.modules.get(self.package or "") is not None
+
     def card_is_present(self) -> bool:
         return any(glob.glob(pattern) for pattern in self.device_nodes)
 

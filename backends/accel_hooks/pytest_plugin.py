@@ -15,7 +15,7 @@ from typing import Any
 
 import pytest
 
-CHANNEL_VARIABLE = "ACCEL_PYTEST_CHANNEL"  # Set in the child processes that run marked tests.
+WORKER_VARIABLE = "ACCEL_PYTEST_WORKER"  # Set in the child processes that run marked tests.
 OPTIONS = ("ranks", "timeout", "strict", "env", "fresh")
 _BACKEND = re.compile(r"cpu|cuda|hpu|npu|gaudi\d|ascend910")
 _DECLARATION = (
@@ -43,10 +43,10 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if _setting(config) != "false" and not _project_declares_marker(config):
         config.addinivalue_line("markers", _DECLARATION)
-    if channel := os.environ.pop(CHANNEL_VARIABLE, None):
+    if os.environ.pop(WORKER_VARIABLE, None):
         from accel.testing.worker import Worker
 
-        config.pluginmanager.register(Worker(int(channel)), "accel-worker")
+        config.pluginmanager.register(Worker(), "accel-worker")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import re
-import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +15,6 @@ from accel_backends.limits import Limit
 if TYPE_CHECKING:
     import torch
 
-_PROBE = (
-    "import json, sys; sys.path[:] = sys.argv[1:]; from accel_backends.ascend import Ascend;"
-    "print('\\nverdict:' + json.dumps(Ascend().probe(requested=True)))"
-)
-_PROBE_SECONDS = 120
 _DEFAULT_EXEC_SECONDS = 1836
 _MAX_EXEC_SECONDS = 17340  # The most that HCCL accepts on every chip. Asking for the chip's name would open a card.
 
@@ -39,37 +33,13 @@ class Ascend(Backend):
         "Install the Ascend driver, CANN and the torch-npu that matches torch, run CANN's set_env.sh before Python, "
         "and check that `npu-smi info` lists the cards. To work without them, set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
     )
+    risky_import = True  # It cannot be undone. See cpu_obstacle() for what then fails.
     other_names = ("ascend",)
     related_packages = ("torchair",)
     cuda_shims = ("transfer_to_npu",)
     finding_code = "AC302"
     mode_variables = ("ASCEND_HOME_PATH", "INF_NAN_MODE_ENABLE")
     status_command = "npu-smi info"
-
-    def probe(self, requested: bool) -> Verdict:
-        if not requested and not self._is_loaded() and self.is_installed():
-            # Loading torch_npu cannot be undone and, with no card, would break the CPU that we then fall back to.
-            verdict = self._probe_in_child()
-            if not verdict.usable:
-                return verdict
-        return super().probe(requested)
-
-    def _is_loaded(self) -> bool:
-        return sys.modules.get("torch_npu") is not None
-
-    def _probe_in_child(self) -> Verdict:
-        import json
-        import subprocess
-
-        command = [sys.executable, "-c", _PROBE, *sys.path]
-        try:
-            child = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS)
-        except subprocess.TimeoutExpired:
-            return Verdict(False, f"importing torch_npu did not finish in {_PROBE_SECONDS} s", self.setup_hint)
-        _, found, answer = child.stdout.rpartition("\nverdict:")
-        if not found:
-            return Verdict(False, f"importing torch_npu crashed (exit status {child.returncode})", self.setup_hint)
-        return Verdict(*json.loads(answer.splitlines()[0]))
 
     def judge_count(self, count: int) -> Verdict:
         variable, listed = self.visible_devices_variable, self.visible_devices() or []
@@ -84,7 +54,7 @@ class Ascend(Backend):
         return super().judge_count(count)
 
     def cpu_obstacle(self) -> str | None:
-        if not self._is_loaded() or self.probe(requested=True).usable:
+        if not self.is_loaded() or self.probe(requested=True).usable:
             return None
         return (
             "torch_npu is loaded but has no usable card, and then optimizers, activation checkpointing and DataLoader "

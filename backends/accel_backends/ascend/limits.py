@@ -45,7 +45,6 @@ LIMITS: Limits = {
     Limit.COLLECTIVE_STRIDES: Refused(source=_HCCL),
     Limit.RECV_ANY: Refused(source=_HCCL),
     Limit.REDUCE_AVG_INTEGERS: Refused(not_on=("ascend950",), source=_HCCL, unconfirmed="the error is assumed"),
-    Limit.REDUCE_PREMUL_SUM: Refused(source=_HCCL),
     Limit.REDUCE_BITWISE: Refused(source=_HCCL),
     Limit.REDUCE_INT16: Refused(chips=_910A, source=_HCCL_TYPES),
     Limit.REDUCE_INT64: Refused(chips=("ascend310",), source=_HCCL_TYPES),
