@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 import accel
 from support import LAUNCHER_VARIABLES, RUN_FOLDER_VARIABLE
 
-pytest_plugins = ["pytester"]
+pytest_plugins = ["pytester", "quick_tier", "skip_guard"]
 
 # Derandomised, so that every rank of a test draws the same examples.
 settings.register_profile(

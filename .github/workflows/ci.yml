@@ -15,4 +15,4 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: docker build -f docker/cpu.Dockerfile -t accel-cpu .
-      - run: docker run --rm --shm-size=2g accel-cpu
+      - run: docker run --rm --shm-size=2g accel-cpu .ci/run
