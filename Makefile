@@ -7,7 +7,9 @@ RUN = PATH="$(abspath $(VENV))/bin:$$PATH" PYTHONDONTWRITEBYTECODE=
 # Two ranks, unless the machine has a single card.
 RANKS = import accel; print(1 if accel.get_backend().one_process_per_device and accel.device_count() < 2 else 2)
 
-.PHONY: demo test lint setup mpi benchmarks
+PYTEST = $(RUN) OMP_NUM_THREADS=1 pytest -n 2 --dist loadgroup
+
+.PHONY: demo test quick lint docs setup mpi benchmarks
 
 demo: setup
 	$(RUN) python examples/train_gpt.py
@@ -15,13 +17,26 @@ demo: setup
 	$(RUN) python examples/compare_backends.py
 
 test: lint
-	$(RUN) OMP_NUM_THREADS=1 pytest -n 2 --dist loadgroup $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
 	@scripts/mpi.sh
 
+# tests/quick_tier.py says how the tests are chosen.
+quick: lint
+	$(PYTEST) --quick $(PYTEST_ARGS)
+
+# mypy passes over a file that has a stub beside it, so those files are given to it as text.
 lint: setup
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
+	$(RUN) lint-imports --no-cache --no-logo
 	$(RUN) mypy
+	for stub in $$(find accel -name '*.pyi'); do $(RUN) mypy -c "$$(cat $${stub%i})" || exit; done
+
+# Sphinx reads from the root, so that links between README.md, CONTRIBUTING.md and docs/ work as they do on GitHub.
+docs: setup
+	$(RUN) python scripts/limit_tables.py
+	$(RUN) sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/docs
+	@echo "Open build/docs/docs/index.html"
 
 # The peers come without their dependencies, of which torchvision would replace torch.
 benchmarks: setup

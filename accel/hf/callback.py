@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from accel import EMA
+from accel.ema.average import EMA
 from accel.errors import AccelError, AccelWarning, ArgumentError, require_extra
 
 with require_extra("hf"):
