@@ -19,6 +19,7 @@ from typing import Any
 
 EXIT_SECONDS = 10
 _CHANNEL = "ACCEL_CHILD_CHANNEL"
+_INTERRUPT_SECONDS = 2
 _POLL_SECONDS = 0.05
 # The child takes this process's path, so that it imports the same packages whatever its folder holds.
 _CALL = "import sys; sys.path[:] = sys.argv[1:]; from accel.children import serve; serve()"
@@ -65,10 +66,13 @@ class Child:
         """Whether a message has come, or the child has ended."""
         return self._channel.poll(timeout) or self.process.poll() is not None
 
-    def receive(self, timeout: float) -> Any:
+    def receive(self, timeout: float, interrupted: threading.Event | None = None) -> Any:
         """The next message. Raises ``ChildLostError`` if the child ends or stays silent, and then it is dead."""
         deadline = time.monotonic() + timeout
+        problem = f"no answer within {timeout:g} s"
         while time.monotonic() < deadline:
+            if interrupted and interrupted.is_set():  # The message may be about to come.
+                deadline, problem = min(deadline, time.monotonic() + _INTERRUPT_SECONDS), "interrupted"
             status = self.process.poll()  # Read first, so that a message sent just before the exit is not missed.
             if self._channel.poll(_POLL_SECONDS):
                 with contextlib.suppress(EOFError, OSError):
@@ -78,7 +82,7 @@ class Child:
                 ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
                 raise ChildLostError(f"the process {ending}{self._last_lines()}", status)
         self.kill()
-        raise ChildLostError(f"no answer within {timeout:g} s")
+        raise ChildLostError(problem)
 
     def take_output(self) -> str:
         """What the child has printed since the last call."""

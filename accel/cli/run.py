@@ -3,31 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import difflib
-import os
-import shutil
-import signal
-import site
-import subprocess
-import sys
-from importlib.machinery import PathFinder
 from typing import NoReturn
-
-import accel
-import accel_hooks
-from accel.errors import ArgumentError, DeviceError, require_int
-from accel.launch.placement import read_placement
-from accel.tools.run.callers import LIBRARIES
-from accel.tools.run.startup import SWITCH
-
-_HOOK = "accel_run.pth"
-_BOOTSTRAP = os.path.join(os.path.dirname(accel_hooks.__file__), "bootstrap")
-_PROBE = "import sys, accel_hooks.startup; sys.exit(not accel_hooks.startup.is_watching())"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "accel run [options] (SCRIPT | -m MODULE | COMMAND) [ARGS ...]"
-    parser.add_argument("--simulate", metavar="CHIP", help="simulate hpu, npu or a chip, as ACCEL_SIMULATE does")
+    parser.add_argument(
+        "--simulate", metavar="CHIP", help="simulate a kind of device or a chip, as ACCEL_SIMULATE does"
+    )
     parser.add_argument("--nproc", type=int, metavar="N", help="start N ranks on this node with torchrun")
     for flag, effect in (("--include", "is told that CUDA is available"), ("--exclude", "sees the true device")):
         parser.add_argument(flag, action="append", default=[], metavar="PACKAGE", help=f"a package that {effect}")
@@ -36,101 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> NoReturn:
-    words = options.words[1:] if options.words[:1] == ["--"] else options.words
-    if not words:
-        raise ArgumentError("Name what to run: accel run train.py, or accel run -m package.module.")
-    command = _command(words, options.module, options.nproc)
-    os.environ.update(_variables(options))
-    _ensure_hook()
-    if not options.module:
-        _mention_own_accel(words[0])
-    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and a shell script would inherit that.
-        signal.signal(getattr(signal, name), signal.SIG_DFL)
-    try:
-        # The script takes this process's place, so its exit status, signals and tracebacks are its own.
-        os.execv(command[0], command)
-    except OSError as error:
-        raise ArgumentError(f"Cannot start {words[0]}: {error.strerror}. Try accel run bash {words[0]}.") from error
+    from accel.tools.run import command
 
-
-def _python() -> list[str]:
-    return [sys.executable, *subprocess._args_from_interpreter_flags()]  # type: ignore[attr-defined]
-
-
-def _ensure_hook() -> None:
-    """Python reads .pth files in site-packages, but not in a folder that is merely on its path."""
-    folders = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
-    if not sys.flags.no_site and any(os.path.isfile(os.path.join(folder, _HOOK)) for folder in folders):
-        return
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOTSTRAP, os.environ.get("PYTHONPATH")]))
-    if subprocess.run([*_python(), "-c", _PROBE], stdin=subprocess.DEVNULL, capture_output=True).returncode:
-        raise DeviceError(
-            f"Python reads neither {_HOOK} nor its stand-in on PYTHONPATH, so nothing would be redirected. "
-            "Start Python without -S, -E and -I, or install accel into site-packages with pip."
-        )
-
-
-def _mention_own_accel(script: str) -> None:
-    found = PathFinder.find_spec("accel", [os.path.dirname(os.path.abspath(script))])
-    if found and found.origin and not os.path.samefile(found.origin, accel.__file__):
-        print(f"accel run: `import accel` will give accel itself, not {found.origin}. Rename that.", file=sys.stderr)
-
-
-def _command(words: list[str], is_module: bool, ranks: int | None) -> list[str]:
-    python = _python()
-    if getattr(sys.stdout, "write_through", False):
-        python.append("-u")
-    program = None if is_module else _program(words[0])
-    if program:
-        _mention_other_python(program)
-    if ranks is None:
-        return [program, *words[1:]] if program else [*python, *(["-m"] if is_module else []), *words]
-    require_int("--nproc", ranks, 1)
-    if (place := read_placement()).world_size not in (None, 1) and place.local_world_size != 1:
-        raise ArgumentError(f"This is already one of {place.world_size} processes of a launcher. Leave --nproc out.")
-    node = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
-    kind = ["--module"] if is_module else ["--no-python"] if program else []
-    return [*python, "-m", "torch.distributed.run", *node, *kind, "--", program or words[0], *words[1:]]
-
-
-def _program(name: str) -> str | None:
-    """The executable that ``name`` means, or None if it is for Python to run."""
-    if os.path.isfile(name):
-        is_program = name.endswith(".sh") or (os.access(name, os.X_OK) and not name.endswith(".py"))
-        return os.path.abspath(name) if is_program else None
-    if os.path.isfile(os.path.join(name, "__main__.py")):
-        return None
-    program = shutil.which(name, path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
-    if program is None:
-        raise ArgumentError(f"{name} is neither a file nor a command. For a module, write -m {name}.")
-    return program
-
-
-def _mention_other_python(program: str) -> None:
-    other = shutil.which("python")
-    if other and os.path.dirname(sys.executable) not in map(os.path.dirname, (program, other)):
-        print(f"accel run: `python` here is {other}. It is redirected only if it has accel too.", file=sys.stderr)
-
-
-def _variables(options: argparse.Namespace) -> dict[str, str]:
-    from accel_sim.config import CHIPS
-
-    variables = {SWITCH: "1"}
-    if options.simulate is not None:
-        if (chip := options.simulate.lower()) not in CHIPS:
-            hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(chip, CHIPS, 1))
-            if chip in ("cpu", "cuda"):
-                hint = f" For the real {chip}, leave the option out and set ACCEL_BACKEND={chip}."
-            raise ArgumentError(f"--simulate {options.simulate} is not a chip. Use {', '.join(sorted(CHIPS))}.{hint}")
-        variables["ACCEL_SIMULATE"] = chip
-    # A package run with -m is the user's even if it is installed, unless it is a launcher.
-    main = [options.words[0].partition(".")[0]] if options.module else []
-    included = [*(name for name in main if name not in LIBRARIES), *options.include]
-    for flag, names in (("include", included), ("exclude", options.exclude)):
-        for name in names:
-            if not all(map(str.isidentifier, name.split("."))):
-                raise ArgumentError(f"{name!r} is not a package's name. Write it as you would import it.")
-        variable = f"{SWITCH}_{flag.upper()}"
-        if names:
-            variables[variable] = ",".join([*filter(None, [os.environ.get(variable)]), *names])
-    return variables
+    command.run(options)

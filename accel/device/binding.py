@@ -27,7 +27,17 @@ _chosen_index: int | None = None  # The program's own choice, which outranks the
 
 
 def get_backend() -> Backend:
-    """The backend of this process, chosen on the first call. Takes no device."""
+    """The backend of this process, chosen on the first call. Takes no device.
+
+    Each rank calls it for itself, and none waits for another.
+
+    Returns:
+        The backend. A training script may rely on its ``name``, ``collectives`` and ``simulated``.
+
+    Raises:
+        ArgumentError: ``ACCEL_BACKEND`` is not the name of a backend.
+        DeviceError: torch cannot be imported, or the backend that ``ACCEL_BACKEND`` names cannot work.
+    """
     return (_detection or _choose()).backend
 
 
@@ -38,7 +48,7 @@ def _choose() -> Detection:
         if _detection is None:
             _backends[:] = candidates()
             _detection = detect(_backends)
-            deepspeed_agreement.steer(_detection)
+            deepspeed_agreement.set_ds_accelerator(_detection)
             if problems := _detection.problems():
                 name = _detection.backend.name
                 warnings.warn(f"accel is using {name}. " + " ".join(problems), AccelWarning, stacklevel=3)
@@ -46,23 +56,43 @@ def _choose() -> Detection:
 
 
 def get_device() -> torch.device:
-    """This process's device. The first call binds the process to its card."""
+    """This process's device. The first call binds the process to the card of its local rank.
+
+    A card that the program has already chosen is kept. Each rank calls it for itself, and none waits for another.
+
+    Returns:
+        The device, such as ``cuda:1``, ``hpu`` or ``cpu``.
+
+    Raises:
+        DeviceError: The card cannot be opened, the node has more processes than cards, or DeepSpeed has chosen
+            another kind of device.
+        DistributedError: The launcher's variables do not tell the local rank.
+    """
     if _device is not None:
         return _device
     return _bind()
 
 
 def set_device(device: int | str | torch.device) -> None:
-    """Bind the process to a card of your choice, not that of its local rank. A negative index changes nothing.
+    """Bind the process to a card of your choice, not that of its local rank.
 
-    On CPU any index is accepted. A Gaudi process keeps the first card that it takes, so call this first.
+    A Gaudi process keeps the first card that it takes, so call this first.
+    Each rank calls it for itself, and none waits for another.
+
+    Args:
+        device: An index, or a device of this backend. A negative index, or a device with none, changes nothing.
+            On the CPU any index is accepted.
+
+    Raises:
+        ArgumentError: There is no such card, or the device is of another type.
+        DeviceError: The card cannot be opened, or the process can no longer move to it.
     """
     global _chosen_index
     backend = get_backend()
     index = _index_of(device, backend)
     if index >= 0:
         with _lock:
-            if _existing(backend, index) != _expected_index():
+            if _require_card(backend, index) != _expected_index():
                 _override_choice(backend, index)
             _open(backend, index, alone=False)
             _chosen_index = index
@@ -86,14 +116,16 @@ def _index_of(device: int | str | torch.device, backend: Backend) -> int:
     import torch
 
     if not isinstance(device, (str, torch.device)):
-        return -1 if isinstance(device, int) and device < 0 else require_int("device, unless it is a name,", device)
+        if isinstance(device, int) and device < 0:
+            return -1
+        return require_int("device, unless it is a name,", device)
     kind, colon, index = str(device).partition(":")
     if kind != backend.name or (colon and not index.isdecimal()):
         raise ArgumentError(f"{device!r} is not a {backend.name} device. Pass an index, or accel.device_name(index).")
     return int(index) if colon else -1
 
 
-def _existing(backend: Backend, index: int) -> int:
+def _require_card(backend: Backend, index: int) -> int:
     if backend.one_process_per_device and index >= backend.device_count():
         raise ArgumentError(f"There is no {backend.name} device {index}: pass an index below {backend.device_count()}.")
     return index
@@ -104,7 +136,7 @@ def _bind() -> torch.device:
     with _lock:
         if _device is None:
             backend = get_backend()
-            # Card 0 proves no choice: any question about the chip opens it.
+            # A current card of 0 does not mean that the program chose it: any question about the chip opens that one.
             _chosen_index = backend.selected_index() or None
             _open(backend, _own_index(backend), alone=ranks.placement().world_size == 1)
         assert _device is not None
@@ -170,27 +202,62 @@ def bound_index() -> int:
 
 
 def device_count() -> int:
-    """How many devices this process can see; 1 on CPU. Takes no device."""
+    """How many devices this process can see. Takes no device, and any rank may call it alone.
+
+    Returns:
+        The number of visible cards, or 1 on the CPU.
+
+    Raises:
+        DeviceError: As for ``get_backend``.
+    """
     return get_backend().device_count()
 
 
 def device_name(index: int | None = None) -> str:
-    """The name that torch accepts for this process's device, or for card ``index``, such as ``"npu:3"``."""
+    """The name that torch accepts for a device. Takes no device, and any rank may call it alone.
+
+    Args:
+        index: The card. By default, this process's own.
+
+    Returns:
+        A name such as ``"npu:3"``. Gaudi and the CPU have one name for every index.
+
+    Raises:
+        ArgumentError: There is no such card.
+    """
     backend = get_backend()
     if index is None:
-        return str(_device or backend.device(backend.selected_index() or _own_index(backend)))
-    return str(backend.device(_existing(backend, require_int("index", index))))
+        if _device is not None:
+            return str(_device)
+        return str(backend.device(backend.selected_index() or _own_index(backend)))
+    return str(backend.device(_require_card(backend, require_int("index", index))))
 
 
 def hardware_name() -> str:
-    """The product name of this process's device, such as ``"Ascend910B3"``."""
+    """The product name of this process's device. Takes the device, and any rank may call it alone.
+
+    Returns:
+        A name such as ``"Ascend910B3"``.
+
+    Raises:
+        DeviceError: As for ``get_device``.
+    """
     return get_backend().hardware_name(get_device())
 
 
 def to_device(nested: T, *, device: torch.device | str | None = None, non_blocking: bool = False) -> T:
-    """Move the tensors and modules in mappings, lists, tuples and dataclasses, keeping each container's type.
+    """Move the tensors and modules in a batch or any other nested value. Any rank may call it alone.
 
-    Containers are copied and modules move in place, as they do in torch. Anything else is returned as it is.
+    Args:
+        nested: A tensor or module, or mappings, lists, tuples and dataclasses of them. Other values are left alone.
+        device: Where to move them. By default, this process's device.
+        non_blocking: As for ``Tensor.to``.
+
+    Returns:
+        A copy of each container, of the same type. Modules move in place, as they do in torch.
+
+    Raises:
+        DeviceError: As for ``get_device``.
     """
     import torch
 

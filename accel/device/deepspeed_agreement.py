@@ -19,7 +19,7 @@ def is_installed() -> bool:
     return is_imported() or importlib.util.find_spec("deepspeed") is not None
 
 
-def steer(detection: Detection) -> None:
+def set_ds_accelerator(detection: Detection) -> None:
     """Tell a DeepSpeed that is yet to be imported what accel chose, where it might choose otherwise.
 
     It knows nothing of ACCEL_BACKEND, and takes any vendor package that imports, card or no card.
@@ -32,10 +32,10 @@ def check(name: str) -> None:
     deepspeed: Any = sys.modules.get("deepspeed")
     # Under `accel run` this can be reached from inside `import deepspeed`, which defines `initialize` late.
     chosen = deepspeed.get_accelerator() if hasattr(deepspeed, "initialize") else None
-    theirs = chosen.device_name() if chosen is not None else os.environ.get("DS_ACCELERATOR", name)
-    if theirs != name and is_installed():
+    other = chosen.device_name() if chosen is not None else os.environ.get("DS_ACCELERATOR", name)
+    if other != name and is_installed():
         how = "has chosen" if chosen is not None else "is told by DS_ACCELERATOR to use"
         raise DeviceError(
-            f"accel runs on {name}, but DeepSpeed {how} {theirs}. Start Python with DS_ACCELERATOR={name}, "
-            f"or with ACCEL_BACKEND={theirs} to move accel instead."
+            f"accel runs on {name}, but DeepSpeed {how} {other}. Start Python with DS_ACCELERATOR={name}, "
+            f"or with ACCEL_BACKEND={other} to move accel instead."
         )

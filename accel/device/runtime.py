@@ -20,29 +20,47 @@ def _bound_backend() -> Backend:
 
 
 def synchronize() -> None:
-    """Wait for the device to finish the work queued on it."""
+    """Wait for the device to finish the work queued on it. Any rank may call it alone."""
     get_backend().synchronize(get_device())
 
 
 def empty_cache() -> None:
-    """Give cached, unused memory back to the device, where it has such a cache."""
+    """Give cached, unused memory back to the device, where it has such a cache. Any rank may call it alone."""
     get_backend().empty_cache()
 
 
 def memory_stats() -> dict[str, int]:
-    """Bytes ``allocated``, their ``peak``, ``reserved`` by this process and in ``total``."""
+    """This process's memory on its device. On the CPU, that is its resident memory. Any rank may call it alone.
+
+    Returns:
+        The bytes that are ``allocated``, their ``peak``, those ``reserved`` by this process, and the ``total``.
+    """
     return get_backend().memory_stats(get_device())
 
 
 def supports(dtype: torch.dtype) -> bool:
-    """Whether the device computes in ``dtype`` at full width. Gaudi accepts float64, but keeps 32 bits of it."""
+    """Whether the device computes in a dtype at its full width. Takes the device. Any rank may call it alone.
+
+    Args:
+        dtype: The dtype.
+
+    Returns:
+        False also where the device accepts the dtype and keeps fewer bits, as Gaudi does with float64.
+
+    Raises:
+        ArgumentError: ``dtype`` is not a ``torch.dtype``.
+    """
     if not isinstance(dtype, torch.dtype):
         raise ArgumentError(f"dtype must be a torch.dtype such as torch.bfloat16, but is {dtype!r}.")
     return _bound_backend().supports(dtype)
 
 
 def preferred_dtype() -> torch.dtype:
-    """The dtype to train in: bf16 where the device has it, otherwise fp16, and fp32 on CPU."""
+    """The dtype to train in. Takes the device. Any rank may call it alone.
+
+    Returns:
+        bfloat16 where the card has it, otherwise float16, and float32 on the CPU.
+    """
     return _bound_backend().preferred_dtype()
 
 
@@ -56,7 +74,19 @@ def _training_dtype(dtype: torch.dtype | None) -> torch.dtype:
 
 
 def autocast(dtype: torch.dtype | None = None, *, enabled: bool = True) -> torch.autocast:
-    """Mixed precision in ``dtype``, by default the preferred one. ``torch.float32`` turns it off."""
+    """Mixed precision on this process's device. Any rank may call it alone.
+
+    Args:
+        dtype: bfloat16 or float16, or float32 to turn autocast off. By default, ``preferred_dtype()``.
+        enabled: False turns autocast off.
+
+    Returns:
+        A ``torch.autocast``, to use as a context manager or a decorator.
+
+    Raises:
+        ArgumentError: ``dtype`` is none of those three.
+        DeviceError: The device lacks ``dtype``.
+    """
     dtype = _training_dtype(dtype) if enabled else torch.float32
     if dtype is torch.float32:
         return torch.autocast(get_device().type, enabled=False)
@@ -64,9 +94,20 @@ def autocast(dtype: torch.dtype | None = None, *, enabled: bool = True) -> torch
 
 
 def grad_scaler(dtype: torch.dtype | None = None, **options: Any) -> torch.amp.GradScaler:
-    """The loss scaler that goes with ``autocast(dtype)``: active for fp16, a pass-through otherwise.
+    """The loss scaler that goes with ``autocast(dtype)``.
 
-    ``options`` are GradScaler's own, such as ``init_scale`` and ``enabled``.
+    Every rank must step it together: on chips that saturate, it asks the other ranks whether they overflowed.
+
+    Args:
+        dtype: As for ``autocast``.
+        **options: Those of ``torch.amp.GradScaler``, such as ``init_scale`` and ``enabled``.
+
+    Returns:
+        The device's scaler. It is active for float16, and otherwise passes everything through.
+
+    Raises:
+        ArgumentError: ``dtype`` is not bfloat16, float16 or float32.
+        DeviceError: The device lacks ``dtype``.
     """
     if options.get("enabled", True):
         options.setdefault("enabled", _training_dtype(dtype) is torch.float16)
@@ -74,12 +115,23 @@ def grad_scaler(dtype: torch.dtype | None = None, **options: Any) -> torch.amp.G
 
 
 def mark_step() -> None:
-    """Run the queued graph in Gaudi's lazy mode; nothing elsewhere. Call it after ``backward()`` and ``step()``."""
+    """Run the queued graph on a device that queues its work, as Gaudi's lazy mode does. Does nothing elsewhere.
+
+    Call it after ``backward()`` and after ``step()``. Any rank may call it alone.
+    """
     get_backend().mark_step()
 
 
 def compile(model: Any, **options: Any) -> Any:
-    """``torch.compile`` with the device's own compiler. In Gaudi's lazy mode the model is returned as it is."""
+    """``torch.compile`` with the device's own compiler. Takes the device. Any rank may call it alone.
+
+    Args:
+        model: A module or a function.
+        **options: Those of ``torch.compile``. ``backend`` overrides the device's compiler.
+
+    Returns:
+        The compiled model, or ``model`` itself where the device takes no compiler, as in Gaudi's lazy mode.
+    """
     backend = _bound_backend()
     if "backend" not in options:
         options["backend"] = backend.compile_backend()

@@ -27,10 +27,16 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def set_seed(seed: int | None, *, per_rank: bool = False, deterministic: bool = False) -> None:
-    """Seed Python, NumPy, torch and the device, without taking the device. ``None`` seeds nothing.
+    """Seed Python, NumPy, torch and the device, without taking the device. Call it on every rank; none waits.
 
-    ``per_rank`` gives each rank streams of its own, for dropout and data; layers from ``accel.nn`` still start equal
-    on all ranks. ``deterministic`` turns on the vendor's deterministic algorithms: ask for it before the first op.
+    Args:
+        seed: From 0 to 2**64 - 1, and the same on every rank. None seeds nothing.
+        per_rank: Give each rank streams of its own, for dropout and data. Layers from ``accel.nn`` still start
+            equal on all ranks.
+        deterministic: Turn on the vendor's deterministic algorithms. Ask for it before the first op.
+
+    Raises:
+        ArgumentError: ``seed`` is not such an integer.
     """
     if seed is not None:
         seed = require_int("seed", seed)
@@ -51,7 +57,11 @@ def _seed_python_and_numpy(seed: int) -> None:
 
 
 def seed_worker(worker_id: int) -> None:
-    """A DataLoader ``worker_init_fn`` that seeds Python and NumPy from the worker's own torch seed."""
+    """A DataLoader ``worker_init_fn`` that seeds Python and NumPy from the worker's own torch seed, on any rank.
+
+    Args:
+        worker_id: Passed by the DataLoader, and not used.
+    """
     _seed_python_and_numpy(torch.initial_seed())
 
 
@@ -104,7 +114,11 @@ def _set_host_state(state: Mapping[str, Any]) -> None:
 
 
 def get_rng_state() -> dict[str, Any]:
-    """This rank's generators, as data that ``torch.load(weights_only=True)`` accepts. Save one per rank."""
+    """The state of this rank's generators. Every rank must save its own, but none waits for another.
+
+    Returns:
+        Data that ``torch.load(weights_only=True)`` accepts, for ``set_rng_state``.
+    """
     backend = get_backend()
     return {
         "format": _FORMAT,
@@ -119,7 +133,14 @@ def get_rng_state() -> dict[str, Any]:
 
 
 def set_rng_state(state: Mapping[str, Any]) -> None:
-    """Restore every generator from ``get_rng_state()``, or raise ``StateError`` and change none."""
+    """Restore every generator, or none. Every rank restores its own, and none waits for another.
+
+    Args:
+        state: What ``get_rng_state()`` returned on this rank.
+
+    Raises:
+        StateError: The state is damaged, or comes from another backend, rank or world size.
+    """
     current = get_rng_state()
     _check_belongs_here(state, current)
     try:

@@ -28,8 +28,11 @@ class AccelWarning(UserWarning):
 class Verdict(NamedTuple):
     """Whether a backend can work in this process, and why.
 
-    An unusable backend with a ``remedy`` is a problem worth a warning: its package or card is here. One without is
-    simply absent. A usable one may carry a remedy too, when something about it looks wrong.
+    Attributes:
+        usable: Whether it can.
+        reason: What was found, as a phrase such as ``"2 devices visible"``.
+        remedy: What to do about it. With one, accel warns: the package or card is here, and something is wrong.
+            An unusable backend with no remedy is simply absent.
     """
 
     usable: bool
@@ -38,7 +41,11 @@ class Verdict(NamedTuple):
 
 
 class Backend:
-    """One kind of device. The defaults suit any ``torch.<name>`` module that is shaped like ``torch.cuda``."""
+    """One kind of device. The defaults suit any ``torch.<name>`` module that is shaped like ``torch.cuda``.
+
+    Subclass it, set ``name`` and override what differs. Keep the subclass's module free of torch, so that
+    ``accel check`` can read it. No method may wait for another rank.
+    """
 
     name: str  # torch's device type.
     collectives: str = "gloo"
@@ -77,18 +84,24 @@ class Backend:
 
     @property
     def module(self) -> Any:
+        """The vendor's ``torch.<name>`` module."""
         import torch
 
         return getattr(torch, self.name)
 
     @property
     def simulated(self) -> bool:
+        """Whether the vendor's package is accel's simulated one."""
         return bool(self.package and vars(sys.modules.get(self.package, sys)).get("__accel_simulated__"))
 
     # Limits.
 
     def release(self) -> str | None:
-        """The version of the vendor's software, or None if it cannot be told. Must not take a device."""
+        """Tell the release. Must not take a device.
+
+        Returns:
+            The version of the vendor's software, or None if it cannot be told. By default, that of ``distribution``.
+        """
         return self._installed_version
 
     @cached_property
@@ -101,25 +114,57 @@ class Backend:
             return None
 
     def chip(self) -> str | None:
-        """The key of ``chips`` that this process's card matches, if any. May take a device."""
+        """Tell the chip. May take a device.
+
+        Returns:
+            The key of ``chips`` that this process's card matches, if any.
+        """
         product = self.hardware_name(self.device(self.selected_index()))
         return next((chip for chip, pattern in self.chips.items() if re.fullmatch(pattern, product)), None)
 
     def in_mode(self, mode: str) -> bool:
-        """Whether this process is in a mode that a limit names. Must not take a device."""
+        """Tell the mode, if any limit names one. Must not take a device.
+
+        Args:
+            mode: A name from a declaration's ``modes``.
+
+        Returns:
+            Whether this process is in that mode.
+        """
         raise NotImplementedError(f"A limit of {self.name} names the mode {mode!r}, so override in_mode().")
 
     def declarations(self, limit: Limit) -> tuple[Declaration, ...]:
-        """All that the backend says about ``limit``, on any chip and release. Needs no torch."""
+        """Look a limit up, without torch.
+
+        Args:
+            limit: The kind of limit.
+
+        Returns:
+            All that the backend declares about it, on any chip and release.
+        """
         declared = self.limits.get(limit, ())
         return declared if isinstance(declared, tuple) else (declared,)
 
     def may_have(self, limit: Limit) -> bool:
-        """Whether ``limit`` holds in this process on some chip. Takes no device."""
+        """Ask about a limit without taking a device.
+
+        Args:
+            limit: The kind of limit.
+
+        Returns:
+            Whether it holds for this release and mode, on some chip.
+        """
         return any(declaration.may_hold(self) for declaration in self.declarations(limit))
 
     def limit(self, limit: Limit) -> Declaration | None:
-        """The declaration that holds for this process's card, or None. Asking for the chip may take a device."""
+        """Ask about a limit of this process's card. Finding the chip may take a device.
+
+        Args:
+            limit: The kind of limit.
+
+        Returns:
+            The first declaration that holds, or None.
+        """
         return next((declaration for declaration in self.declarations(limit) if declaration.holds(self)), None)
 
     # Detection. Nothing in this group may take a device.
@@ -128,7 +173,14 @@ class Backend:
         """Set any variable that the vendor's package needs in order to load. Must not import torch."""
 
     def probe(self, requested: bool) -> Verdict:
-        """Load the vendor's package and count devices. ``requested`` means that there is no fallback."""
+        """Load the vendor's package and count devices.
+
+        Args:
+            requested: Whether ``ACCEL_BACKEND`` names this backend, so that there is no fallback.
+
+        Returns:
+            The verdict. A package that fails to load gives an unusable one, not an error.
+        """
         if not self.is_installed():
             if self.card_is_present():
                 return Verdict(False, f"a card is present but {self.package} is not installed", self.setup_hint)
@@ -142,31 +194,44 @@ class Backend:
         return self.judge_count(count)
 
     def is_installed(self) -> bool:
+        """Returns whether the vendor's package can be found."""
         if self.package is None:
             return True
         root = self.package.partition(".")[0]
         return sys.modules.get(root) is not None or importlib.util.find_spec(root) is not None
 
     def is_loaded(self) -> bool:
+        """Returns whether the vendor's package has been imported."""
         return sys.modules.get(self.package or "") is not None
 
     def card_is_present(self) -> bool:
+        """Returns whether the machine has a card, whatever software is installed."""
         return any(glob.glob(pattern) for pattern in self.device_nodes)
 
     def load(self) -> None:
+        """Import the vendor's package."""
         if self.package:
             self.prepare_import()
             importlib.import_module(self.package)
 
     def device_count(self) -> int:
+        """Returns the number of cards that this process can see."""
         return int(self.module.device_count())
 
     def visible_devices(self) -> list[str] | None:
-        """The entries of the vendor's device mask, or None if it is unset."""
+        """Returns the entries of the vendor's device mask, or None if it is unset."""
         mask = os.environ.get(self.visible_devices_variable or "")
         return None if mask is None else [entry for entry in mask.split(",") if entry]
 
     def judge_count(self, count: int) -> Verdict:
+        """Compare the number of cards with the device mask.
+
+        Args:
+            count: What ``device_count()`` gave.
+
+        Returns:
+            The verdict, with a remedy if the two disagree or there is no card.
+        """
         listed = self.visible_devices()
         setting = f"{self.visible_devices_variable}={','.join(listed or [])!r}"
         found = f"{count} device{'' if count == 1 else 's'} visible"
@@ -180,41 +245,92 @@ class Backend:
         return Verdict(False, "its software loads but finds no device", self.setup_hint)
 
     def cpu_obstacle(self) -> str | None:
-        """Why training on the CPU would fail in this process because of this vendor's package, with the remedy."""
+        """Returns why this vendor's package would make training on the CPU fail, with the remedy, or None."""
         return None
 
     # The device.
 
     def device(self, index: int) -> torch.device:
+        """Name a card, without taking it.
+
+        Args:
+            index: The card's place among the visible ones.
+
+        Returns:
+            What torch calls it.
+        """
         import torch
 
+        if self.may_have(Limit.SECOND_INDEX):  # A process holds one card, which has the same name on every rank.
+            return torch.device(self.name)
         return torch.device(self.name, index)
 
     def bind(self, index: int, alone: bool) -> None:
-        """Make card ``index`` this process's own. ``alone`` means that the job has no other process."""
+        """Make a card this process's own.
+
+        Args:
+            index: The card's place among the visible ones.
+            alone: Whether the job has no other process.
+        """
         self.module.set_device(index)
 
     def override_choice(self, index: int) -> None:
-        """Called before ``bind`` if the program asks for a card other than its own. Raise if it is too late."""
+        """Called before ``bind`` if the program asks for a card other than that of its rank.
+
+        Args:
+            index: The card that it asks for.
+
+        Raises:
+            RuntimeError: It is too late to move.
+        """
 
     def selected_index(self) -> int:
-        """The card that the process is already using, or 0 if it uses none. Must not take one."""
+        """Returns the card that the process is already using, or 0 if it uses none. Must not take one."""
         return int(self.module.current_device()) if getattr(self.module, "is_initialized", bool)() else 0
 
     def card_identity(self, device: torch.device) -> str:
-        """A name that two processes of a node share only if their single visible card is the same one."""
+        """Tell two cards apart, when each process sees only one.
+
+        Args:
+            device: This process's device.
+
+        Returns:
+            A name that two processes of a node share only if their card is the same one.
+        """
         return ",".join(self.visible_devices() or [])
 
     def hardware_name(self, device: torch.device) -> str:
+        """Name the product.
+
+        Args:
+            device: The card.
+
+        Returns:
+            The vendor's name for it.
+        """
         return str(self.module.get_device_name(device))
 
     def synchronize(self, device: torch.device) -> None:
+        """Wait for queued work.
+
+        Args:
+            device: The card.
+        """
         self.module.synchronize(device)
 
     def empty_cache(self) -> None:
+        """Give cached, unused memory back to the card."""
         self.module.empty_cache()
 
     def memory_stats(self, device: torch.device) -> dict[str, int]:
+        """Measure memory.
+
+        Args:
+            device: The card.
+
+        Returns:
+            Bytes under the keys ``allocated``, ``peak``, ``reserved`` and ``total``.
+        """
         return {
             "allocated": self.module.memory_allocated(device),
             "peak": self.module.max_memory_allocated(device),
@@ -225,7 +341,14 @@ class Backend:
     # Precision and compilation. These are called after bind.
 
     def supports(self, dtype: torch.dtype) -> bool:
-        """Whether the device computes in ``dtype`` at its full width. Being able to allocate it is not enough."""
+        """Ask about a dtype. By default this follows the limits on float16, bfloat16 and int64.
+
+        Args:
+            dtype: The dtype.
+
+        Returns:
+            Whether the device computes in it at full width. Being able to allocate it is not enough.
+        """
         import torch
 
         limit = _DTYPE_LIMITS.get(str(dtype))
@@ -237,31 +360,53 @@ class Backend:
         return dtype in ordinary or dtype is torch.bool
 
     def preferred_dtype(self) -> torch.dtype:
+        """Returns the dtype to train in."""
         import torch
 
         return next(filter(self.supports, (torch.bfloat16, torch.float16)), torch.float32)
 
     def grad_scaler(self, **options: Any) -> Any:
+        """Make a loss scaler.
+
+        Args:
+            **options: Those of ``torch.amp.GradScaler``. ``enabled`` is always among them.
+
+        Returns:
+            The scaler that is right for the device.
+        """
         import torch
 
         return torch.amp.GradScaler(self.name, **options)
 
     def queues_work(self) -> bool:
-        """Whether ops wait for ``mark_step``."""
+        """Returns whether ops wait for ``mark_step``."""
         return False
 
     def mark_step(self) -> None:
         """End a graph, on devices that queue work until told to run it."""
 
     def compile_backend(self) -> str | None:
-        """The ``torch.compile`` backend to use, or None where models must be left as they are."""
-        return "inductor"
+        """Returns the ``torch.compile`` backend to use, or None where models must be left as they are."""
+        if self.may_have(Limit.COMPILE):
+            return None
+        return "aot_eager" if self.may_have(Limit.COMPILE_INDUCTOR) else "inductor"
 
     def prepare_collectives(self, timeout: float) -> None:
-        """Called just before the process group starts, with its timeout in seconds."""
+        """Called just before the process group starts.
+
+        Args:
+            timeout: The group's timeout, in seconds.
+        """
 
     def reduces_exactly(self, dtype: torch.dtype) -> bool:
-        """Whether the collective library sums and compares ``dtype`` without changing it."""
+        """Ask about the collective library. accel reduces other dtypes by gathering them.
+
+        Args:
+            dtype: The dtype.
+
+        Returns:
+            Whether the library sums and compares it without changing it.
+        """
         import torch
 
         return dtype is torch.float32
@@ -269,18 +414,37 @@ class Backend:
     # Random numbers.
 
     def seed(self, seed: int) -> None:
-        """Seed torch's host generator and the device's, without taking a device."""
+        """Seed torch's host generator and the device's, without taking a device.
+
+        Args:
+            seed: The seed.
+        """
         import torch
 
         torch.manual_seed(seed)
 
     def get_rng_state(self, device: torch.device) -> torch.Tensor | None:
+        """Read the device's generator.
+
+        Args:
+            device: The card.
+
+        Returns:
+            Its state, or None if the device uses the host's generator.
+        """
         return self.module.get_rng_state(device)
 
     def set_rng_state(self, state: torch.Tensor, device: torch.device) -> None:
+        """Restore the device's generator.
+
+        Args:
+            state: What ``get_rng_state`` returned.
+            device: The card.
+        """
         self.module.set_rng_state(state, device)
 
     def make_deterministic(self) -> None:
+        """Turn on the vendor's deterministic algorithms."""
         import torch
 
         torch.use_deterministic_algorithms(True)

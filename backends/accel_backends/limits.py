@@ -70,6 +70,7 @@ class Limit(enum.Enum):
     AUTOCAST_DEFAULT = "Autocast with no dtype"
     AUTOCAST_BFLOAT16 = "Autocast to bfloat16"
     AUTOCAST_SOFTMAX = "`softmax` under autocast"
+    AUTOCAST_EXP = "`exp` under autocast"
     AUTOCAST_NORM = "A normalisation layer under autocast"
     AUTOCAST_PRODUCT = "Multiplying two float32 tensors elementwise under autocast"
     AUTOCAST_EMBEDDING = "An embedding with 16-bit weights under autocast"
@@ -139,6 +140,8 @@ class Declaration:
         before: str | None = None,
         unconfirmed: str | None = None,
     ) -> None:
+        if not source:
+            raise ValueError("A limit needs a source: say where it can be checked.")
         if any(isinstance(names, str) for names in (chips, not_on, modes)):
             raise TypeError('chips, not_on and modes are tuples of names, such as ("lazy",).')
         for release in (since, before):
@@ -223,4 +226,6 @@ Limits = Mapping[Limit, Declaration | tuple[Declaration, ...]]
 def release_numbers(release: str) -> tuple[int, ...]:
     """The leading numbers of a version, without trailing zeros: ``"1.24.0.post1"`` gives ``(1, 24)``."""
     leading = re.match(r"\d+(\.\d+)*", release)
-    return tuple(map(int, re.sub(r"(\.0+)+$", "", leading[0]).split("."))) if leading else ()
+    if not leading:
+        return ()
+    return tuple(map(int, re.sub(r"(\.0+)+$", "", leading[0]).split(".")))

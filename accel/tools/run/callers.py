@@ -8,10 +8,13 @@ import sys
 import sysconfig
 from types import FrameType
 
+from accel.tools.run.startup import VENDOR_PACKAGES
+
 OWN_FOLDER = os.path.join(os.path.dirname(__file__), "")
 # These must see the true device even when they are installed from a checkout, outside site-packages.
 LIBRARIES = (
-    *("torch", "transformers", "accelerate", "deepspeed", "torch_npu", "habana_frameworks"),
+    *("torch", "transformers", "accelerate", "deepspeed"),
+    *(package.partition(".")[0] for package in VENDOR_PACKAGES),
     *("accel", "accel_backends", "accel_hooks", "accel_sim"),
 )
 _INSTALLED = tuple(
@@ -25,12 +28,12 @@ def _listed(variable: str) -> dict[str, bool]:
     return dict.fromkeys(names, variable.endswith("INCLUDE"))
 
 
-_rulings = {
+_is_user_package = {
     **dict.fromkeys(LIBRARIES, False),
     **_listed("ACCEL_RUN_INCLUDE"),
     **_listed("ACCEL_RUN_EXCLUDE"),
 }
-_known: dict[str, bool] = {}
+_is_user_file: dict[str, bool] = {}
 
 
 def module_of(frame: FrameType) -> str:
@@ -38,24 +41,24 @@ def module_of(frame: FrameType) -> str:
     return str(getattr(spec, "name", None) or frame.f_globals.get("__name__", ""))
 
 
-def is_users(frame: FrameType) -> bool:
+def is_user_frame(frame: FrameType) -> bool:
     path = frame.f_code.co_filename
-    verdict = _known.get(path)
+    verdict = _is_user_file.get(path)
     if verdict is None:
-        verdict = _judge(frame, path)
+        verdict = _is_user_code(frame, path)
         if not path.startswith("<"):  # Anyone's exec() may be called "<string>".
-            _known[path] = verdict
+            _is_user_file[path] = verdict
     return verdict
 
 
-def _judge(frame: FrameType, path: str) -> bool:
+def _is_user_code(frame: FrameType, path: str) -> bool:
     module = module_of(frame)
     while module:
-        if module in _rulings:
-            return _rulings[module]
+        if module in _is_user_package:
+            return _is_user_package[module]
         module = module.rpartition(".")[0]
     if path == "<string>" and "__file__" not in frame.f_globals and frame.f_back:
-        return is_users(frame.f_back)  # exec() with globals of its own, as for a configuration file.
+        return is_user_frame(frame.f_back)  # exec() with globals of its own, as for a configuration file.
     if path.startswith("<"):
         if "__file__" not in frame.f_globals:
             return frame.f_globals.get("__name__") in ("__main__", "__mp_main__")
@@ -72,14 +75,14 @@ def caller() -> FrameType:
 
 
 def called_by_user() -> bool:
-    return is_users(caller())
+    return is_user_frame(caller())
 
 
 def called_by_outsider() -> bool:
     """Whether the caller is the user's code, or a library that is not known to have its own paths for each device."""
     frame = caller()
     is_generated = frame.f_code.co_filename.startswith("<")  # As dynamo's guards are.
-    return is_users(frame) or not (is_generated or module_of(frame).partition(".")[0] in LIBRARIES)
+    return is_user_frame(frame) or not (is_generated or module_of(frame).partition(".")[0] in LIBRARIES)
 
 
 def called_by_torch(*, through: tuple[str, ...] = ()) -> bool:
@@ -90,10 +93,10 @@ def called_by_torch(*, through: tuple[str, ...] = ()) -> bool:
     return module_of(frame).partition(".")[0] == "torch"
 
 
-def users_line() -> tuple[str, int]:
+def user_line() -> tuple[str, int]:
     """The user's line that led to this call, or the caller's if a library acts in a thread of its own."""
     frame: FrameType | None = caller()
-    while frame is not None and not is_users(frame):
+    while frame is not None and not is_user_frame(frame):
         frame = frame.f_back
     frame = frame or caller()
     return frame.f_code.co_filename, frame.f_lineno

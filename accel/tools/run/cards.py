@@ -26,7 +26,7 @@ def _index(device: Any) -> int:
     device = torch.device(device)
     if device.type != backend.name:
         raise ValueError(f"Expected a cuda device, but got: {device}")
-    index = devices.scripts_index(device)
+    index = devices.script_index(device)
     return -1 if index is None else index
 
 
@@ -37,7 +37,8 @@ def card(device: Any = None) -> torch.device:
     return accel.get_device()
 
 
-def vendors_index(device: Any) -> int:
+def backend_index(device: Any) -> int:
+    """The index under which the backend knows a device that the script named."""
     return devices.true_index(card(device)) or 0
 
 
@@ -59,7 +60,7 @@ def init() -> None:
         accel.get_device()
 
 
-def take_ranks_card() -> None:
+def bind_to_local_rank() -> None:
     """NCCL guesses a card for a rank that chose none. HCCL would leave them all on card 0."""
     init()
     if devices.chosen_index is None and not backend.selected_index() and not has_card_of_its_own(backend):
@@ -68,7 +69,7 @@ def take_ranks_card() -> None:
 
 
 def supports(dtype: torch.dtype) -> bool:
-    if ADDRESSES_CARDS:  # Asking opens a card on Ascend. On Gaudi it does not, and a parent must leave them all free.
+    if ADDRESSES_CARDS:  # Asking may open card 0. Where a card takes one process, a parent must leave it free.
         init()
     return backend.supports(dtype)
 
@@ -85,15 +86,15 @@ class UsingCard:
         self._entered: list[tuple[int | None, Any]] = []
 
     def __enter__(self) -> None:
-        vendors = backend.module.device(self.idx) if ADDRESSES_CARDS else contextlib.nullcontext()
-        vendors.__enter__()
-        self._entered.append((devices.chosen_index, vendors))
+        context = backend.module.device(self.idx) if ADDRESSES_CARDS else contextlib.nullcontext()
+        context.__enter__()
+        self._entered.append((devices.chosen_index, context))
         if self.idx >= 0:
             devices.chosen_index = self.idx
 
     def __exit__(self, *error: Any) -> None:
-        devices.chosen_index, vendors = self._entered.pop()
-        vendors.__exit__(*error)
+        devices.chosen_index, context = self._entered.pop()
+        context.__exit__(*error)
 
 
 class _MissingProperty(DeviceError, AttributeError):
@@ -140,7 +141,7 @@ def _reset_peak(device: Any = None) -> None:
         with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as control:
             control.write("5")  # Linux's request to reset the peak resident size.
     elif hasattr(backend.module, "reset_peak_memory_stats"):
-        with UsingCard(vendors_index(device)):
+        with UsingCard(backend_index(device)):
             backend.module.reset_peak_memory_stats()
 
 

@@ -13,9 +13,10 @@ from accel.tools.run import cards, journal
 from accel.tools.run.callers import called_by_user
 from accel.tools.run.devices import ADDRESSES_CARDS, ON_CPU, Alias, backend, translate
 from accel.tools.run.patching import Function, by_name, replace
+from accel_backends import Limit
 
 _LIBRARY = Alias(backend.collectives, "nccl")
-_LACKS_AVERAGE = backend.name in ("hpu", "cpu")  # gloo has it only in recent releases, and not for every collective.
+_BASIC_GROUP_OPTIONS = {"ranks", "timeout", "backend", "pg_options"}
 # The argument that is reduced, and whether the result replaces it.
 _REDUCTIONS = {
     "all_reduce": ("tensor", True),
@@ -24,7 +25,7 @@ _REDUCTIONS = {
     "reduce_scatter_tensor": ("input", False),
     "reduce_scatter_single": ("input", False),
 }
-_named_otherwise: weakref.WeakSet[Any] = weakref.WeakSet()  # On the CPU, gloo may also be what the script asked for.
+_not_for_nccl: weakref.WeakSet[Any] = weakref.WeakSet()  # On the CPU, gloo may also be what the script asked for.
 
 
 def _swap_library(given: dict[str, Any]) -> bool:
@@ -43,28 +44,34 @@ def _init_process_group(original: Function, /, *args: Any, **kwargs: Any) -> Non
     from accel.distributed.startup import shut_down_at_exit
 
     given = by_name(original, args, kwargs)
-    given["backend"] = given.get("backend") or "nccl"  # The default on CUDA. Gaudi has none.
+    given["backend"] = given.get("backend") or "nccl"  # The default on CUDA. Some vendors have none.
     swapped = _swap_library(given)
-    if (device := given.pop("device_id", None)) is not None:  # Gaudi rejects it.
+    if (device := given.pop("device_id", None)) is not None:  # Choosing the card works everywhere.
         cards.set_device(device)
     if swapped:
         backend.prepare_collectives((given.get("timeout") or dist.constants.default_pg_timeout).total_seconds())
     original(**given)
     journal.note_rank(dist.get_rank())
     if not swapped and called_by_user():
-        _named_otherwise.add(dist.group.WORLD)
+        _not_for_nccl.add(dist.group.WORLD)
     if swapped:
-        cards.take_ranks_card()
+        cards.bind_to_local_rank()
         shut_down_at_exit()
 
 
 def _new_group(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     given = by_name(original, args, kwargs)
-    is_other = not _swap_library(given) and (given.get("backend") or dist.group.WORLD in _named_otherwise)
+    swapped = _swap_library(given)
+    is_other = not swapped and (given.get("backend") or dist.group.WORLD in _not_for_nccl)
     given.pop("device_id", None)
+    if given.keys() - _BASIC_GROUP_OPTIONS and backend.may_have(Limit.NEW_GROUP_OPTIONS):
+        # The vendor's wrapper has an older signature, and passes its arguments on to this. Dropping
+        # use_local_synchronization instead would leave the members waiting for ranks that never call.
+        journal.record("new_group -> torch's own, which takes all its options")
+        original = dist.distributed_c10d.new_group
     group = original(**given)
     if is_other and isinstance(group, dist.ProcessGroup):
-        _named_otherwise.add(group)
+        _not_for_nccl.add(group)
     return group
 
 
@@ -76,15 +83,16 @@ def _barrier(original: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def _get_backend(original: Function, group: Any = None) -> str:
     name = original(group)
-    stands_for_nccl = name == backend.collectives and (group or dist.group.WORLD) not in _named_otherwise
+    stands_for_nccl = name == backend.collectives and (group or dist.group.WORLD) not in _not_for_nccl
     return _LIBRARY if stands_for_nccl and called_by_user() else name
 
 
+def _is_average(op: Any) -> bool:
+    return isinstance(op, (dist.ReduceOp, type(dist.ReduceOp.AVG))) and op == dist.ReduceOp.AVG
+
+
 def _averaging(argument: str, in_place: bool, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if not any(
-        isinstance(op, (dist.ReduceOp, type(dist.ReduceOp.AVG))) and op == dist.ReduceOp.AVG
-        for op in (*args, kwargs.get("op"))
-    ):
+    if not any(map(_is_average, (*args, kwargs.get("op")))):
         return original(*args, **kwargs)
     given = by_name(original, args, kwargs)
     group, values = given.get("group"), given[argument]
@@ -124,6 +132,6 @@ def install() -> None:
     replace(dist.DeviceMesh, "__init__", _device_mesh)
     if not ADDRESSES_CARDS:
         replace(dist, "barrier", _barrier)
-    if _LACKS_AVERAGE:
+    if backend.may_have(Limit.REDUCE_AVG):
         for name, (argument, in_place) in _REDUCTIONS.items():
             replace(dist, name, functools.partial(_averaging, argument, in_place))

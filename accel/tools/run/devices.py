@@ -11,10 +11,11 @@ from accel.device.binding import get_backend
 from accel.tools.run import journal
 from accel.tools.run.callers import called_by_torch, called_by_user
 from accel.tools.run.patching import Function, constructor_of, replace, replace_constructor, set_on_c_type
+from accel_backends import Limit
 
 backend = get_backend()
 ON_CPU = backend.name == "cpu"
-# Whether an index picks a card. A Gaudi process has one, and the CPU is one.
+# Whether an index picks a card. It does not on the CPU, or where a process holds a single card.
 ADDRESSES_CARDS = backend.device(1).index == 1
 CURRENT = torch.device(backend.name)
 _true_type, true_index = (vars(torch.device)[name].__get__ for name in ("type", "index"))
@@ -95,7 +96,7 @@ def translate(value: Any) -> Any:
     return device
 
 
-def scripts_index(device: torch.device) -> int | None:
+def script_index(device: torch.device) -> int | None:
     """The index that a device would have on CUDA. Scripts take it for their local rank."""
     if ADDRESSES_CARDS or device is CURRENT or not _stands_for_cuda(device):
         return true_index(device)
@@ -117,13 +118,17 @@ def _new_device(new: Function, kind: type, /, *args: Any, **kwargs: Any) -> torc
     if called_by_torch():
         return device
     index = true_index(device)
-    return translate("cuda" if index is None else f"cuda:{index}") if called_by_user() else with_index(index)
+    if called_by_user():  # Through translate(), so that the list at exit has the line.
+        return translate("cuda" if index is None else f"cuda:{index}")
+    return with_index(index)
 
 
 def _new_generator(new: Function, kind: type, /, device: Any = "cpu") -> torch.Generator:
     device = translate(device)
-    if backend.name == "hpu" and torch.device(device).type == "hpu" and not called_by_torch():
-        journal.record("torch.Generator('cuda') -> a host generator, which Gaudi's ops accept")
+    # A host generator is right on every release, so it stands in wherever any release has the limit.
+    is_refused = backend.declarations(Limit.DEVICE_GENERATOR) and torch.device(device).type == backend.name
+    if is_refused and not called_by_torch():
+        journal.record("torch.Generator('cuda') -> a host generator")
         device = "cpu"
     return new(kind, device)
 
@@ -133,12 +138,12 @@ def _type_of(device: torch.device) -> str:
 
 
 def _index_of(device: torch.device) -> int | None:
-    return scripts_index(device) if called_by_user() else true_index(device)
+    return script_index(device) if called_by_user() else true_index(device)
 
 
 def _get_device(original: Function, tensor: torch.Tensor) -> int | None:
     is_asked = not torch.compiler.is_dynamo_compiling() and _stands_for_cuda(tensor.device) and called_by_user()
-    return scripts_index(tensor.device) if is_asked else original(tensor)
+    return script_index(tensor.device) if is_asked else original(tensor)
 
 
 def install() -> None:

@@ -15,7 +15,7 @@ from accel.tools.run.patching import Function, by_name, replace
 _state_seeded_for_host: torch.Tensor | None = None
 
 
-def _vendors(name: str) -> Function:
+def _seeding_function(name: str) -> Function:
     owner = torch.default_generator if ON_CPU else backend.module
     return getattr(owner, name, None) or getattr(owner, name.removesuffix("_all"))
 
@@ -35,7 +35,7 @@ def _manual_seed(name: str, seed: int) -> None:
             if seed != torch.initial_seed():
                 journal.record("A seed for the device alone -> left out, as the CPU has one generator")
             return
-    _vendors(name)(int(seed))
+    _seeding_function(name)(int(seed))
 
 
 def _get_state(device: Any = None) -> torch.Tensor:
@@ -66,7 +66,7 @@ def _fork_rng(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     if str(given.get("device_type") or "cuda") == "cuda" and called_by_user():
         journal.record("torch.random.fork_rng")
         asked = _own_cards() if given.get("devices") is None else given["devices"]
-        given.update(devices=[] if ON_CPU else list(map(cards.vendors_index, asked)), device_type=backend.name)
+        given.update(devices=[] if ON_CPU else list(map(cards.backend_index, asked)), device_type=backend.name)
     return original(**given)
 
 
@@ -79,14 +79,14 @@ class DefaultGenerators:
             raise IndexError(f"There is no device {index}.")
         if ON_CPU:
             return torch.default_generator
-        own = cards.vendors_index(index)  # First, since Ascend has no generators until a card is open.
+        own = cards.backend_index(index)  # First, since Ascend has no generators until a card is open.
         return (backend.module if ADDRESSES_CARDS else backend.module.random).default_generators[own]
 
 
 FUNCTIONS: dict[str, Any] = {
     "manual_seed": lambda seed: _manual_seed("manual_seed", seed),
     "manual_seed_all": lambda seed: _manual_seed("manual_seed_all", seed),
-    **{name: lambda name=name: _vendors(name)() for name in ("seed", "seed_all", "initial_seed")},
+    **{name: lambda name=name: _seeding_function(name)() for name in ("seed", "seed_all", "initial_seed")},
     "get_rng_state": _get_state,
     "set_rng_state": _set_state,
     "get_rng_state_all": lambda: list(map(_get_state, _own_cards())),

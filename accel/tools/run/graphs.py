@@ -1,4 +1,4 @@
-"""Compiling for the device, and ending the graphs of Gaudi's lazy mode."""
+"""Compiling for the device, and ending the graphs of a device that queues its work."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from accel.tools.run import cards, generators, journal
 from accel.tools.run.devices import Alias, backend
 from accel.tools.run.patching import Function, hide_from_dynamo, replace
+from accel_backends import Limit
 
 _FOR_CUDA = (None, "inductor", "cudagraphs")
 _WORK_WITHOUT_CUDA = {"is_available", "is_initialized", "device_count", "is_current_stream_capturing"}
@@ -43,10 +44,10 @@ def _own_compiler() -> str | None:
 
 def _compile(original: Function, model: Any = None, **options: Any) -> Any:
     asked = options.get("backend")
-    if asked in _FOR_CUDA or backend.queues_work():
+    if asked in _FOR_CUDA or backend.queues_work() or backend.may_have(Limit.COMPILE):
         own = _own_compiler()
         if own != (asked or "inductor"):
-            journal.record(f"torch.compile -> {own or 'left out, as lazy mode compiles by itself'}")
+            journal.record(f"torch.compile -> {own or 'left out, as the device takes no compiler in this mode'}")
         if own is None:
             return (lambda function: function) if model is None else model
         if own != "inductor":

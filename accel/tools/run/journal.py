@@ -13,7 +13,7 @@ import torch
 from accel.device.binding import get_backend
 from accel.errors import AccelError, DeviceError
 from accel.launch import ranks
-from accel.tools.run.callers import users_line
+from accel.tools.run.callers import user_line
 
 _PLACES_SHOWN = 4
 _START_FOLDER = os.path.join(os.getcwd(), "")
@@ -25,7 +25,7 @@ os.register_at_fork(after_in_child=_places.clear)
 
 def record(what: str) -> None:
     if not torch.compiler.is_dynamo_compiling():  # Reading frames would split the graph.
-        _places.setdefault(what, {})[users_line()] = None
+        _places.setdefault(what, {})[user_line()] = None
 
 
 def note_rank(rank: int) -> None:
@@ -35,7 +35,7 @@ def note_rank(rank: int) -> None:
 
 
 def refuse(what: str, remedy: str, error: type[DeviceError] = DeviceError) -> NoReturn:
-    raise error(f"{_shown(*users_line())}: {what} has no equivalent on {get_backend().name}. {remedy}")
+    raise error(f"{_shown(*user_line())}: {what} has no equivalent on {get_backend().name}. {remedy}")
 
 
 def _shown(path: str, line: int) -> str:

@@ -65,10 +65,10 @@ def _disguise(module: ModuleType, functions: dict[str, Any]) -> None:
     values: dict[str, Any] = {name: kind for name, kind in tensors.TYPES.items() if name in vars(module)}
     for name, real in vars(module).items():
         is_error = isinstance(real, type) and issubclass(real, BaseException)
-        is_cudas = callable(real) and str(getattr(real, "__module__", "")).startswith("torch.cuda")
+        is_from_cuda = callable(real) and str(getattr(real, "__module__", "")).startswith("torch.cuda")
         if name == "default_generators":
             values[name] = generators.DefaultGenerators()
-        if (name.startswith("_") and name not in functions) or name in values or is_error or not is_cudas:
+        if (name.startswith("_") and name not in functions) or name in values or is_error or not is_from_cuda:
             continue
         made, function = streams.CLASSES.get(name, (real, functions.get(name)))
         values[name] = _redirected(f"{module.__name__}.{name}", function)

@@ -9,15 +9,16 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from accel.device.binding import to_device
 from accel.tools.run import cards, journal
-from accel.tools.run.devices import ON_CPU
+from accel.tools.run.devices import backend
 from accel.tools.run.patching import Function, by_name, replace
+from accel_backends import Limit
 
 
 def _distributed(original: Function, /, *args: Any, **kwargs: Any) -> None:
     given = by_name(original, args, kwargs)
     if asked := given.get("device_ids"):
         # An index, unlike None, keeps DDP moving each batch to the card.
-        own = None if ON_CPU else [cards.vendors_index(device) for device in asked]
+        own = None if backend.may_have(Limit.DDP_DEVICE_IDS) else [cards.backend_index(device) for device in asked]
         if own != list(asked):
             journal.record(f"DistributedDataParallel's device_ids -> {own}")
         given.update(device_ids=own, output_device=None)
@@ -27,11 +28,12 @@ def _distributed(original: Function, /, *args: Any, **kwargs: Any) -> None:
 def _on_one_card(
     _: Function, wrapper: Any, module: torch.nn.Module, device_ids: Any = None, output_device: Any = None, dim: int = 0
 ) -> None:
-    """Neither vendor has DataParallel."""
+    """torch's DataParallel is built on CUDA's own scatter and gather."""
     journal.record("DataParallel -> one card")
     torch.nn.Module.__init__(wrapper)
-    wrapper.module, wrapper.device_ids, wrapper.dim = module, list(device_ids or [cards.current_device()])[:1], dim
-    wrapper.output_device, wrapper.src_device_obj = wrapper.device_ids[0], cards.card(wrapper.device_ids[0])
+    first, *_others = device_ids or [cards.current_device()]
+    wrapper.module, wrapper.dim = module, dim
+    wrapper.device_ids, wrapper.output_device, wrapper.src_device_obj = [first], first, cards.card(first)
     module.to(wrapper.src_device_obj)
 
 

@@ -12,6 +12,7 @@ from accel.tools.run import cards, journal
 from accel.tools.run.callers import called_by_torch, called_by_user, caller
 from accel.tools.run.devices import ON_CPU, backend, cuda_index
 from accel.tools.run.patching import Function, by_name, disguise, replace
+from accel_backends import Limit
 
 # These hand their caller's request on.
 _FORWARDERS = ("torch.amp.", "torch.cuda.amp.", "typing_extensions", "warnings", "_py_warnings")
@@ -24,8 +25,8 @@ def _is_traced_call() -> bool:
 
 def _autocast(original: Function, /, *args: Any, **kwargs: Any) -> None:
     given = by_name(original, args, kwargs)
-    is_cudas = cuda_index(given.get("device_type")) is not None
-    if is_cudas and (_is_traced_call() or not called_by_torch(through=_FORWARDERS)):
+    targets_cuda = cuda_index(given.get("device_type")) is not None
+    if targets_cuda and (_is_traced_call() or not called_by_torch(through=_FORWARDERS)):
         dtype, enabled = given.get("dtype") or _current_dtype(), given.get("enabled", True)
         enabled = enabled and dtype != torch.float32
         if not cards.supports(dtype) and enabled:
@@ -72,16 +73,17 @@ def _scaler(original: Function, /, *args: Any, **kwargs: Any) -> None:
         original(**given)
         return
     scaler, _ = given.pop("self"), given.pop("device", None)
-    vendors = backend.grad_scaler(**{"enabled": True, **given})
+    own_scaler = backend.grad_scaler(**{"enabled": True, **given})
     journal.record(f"GradScaler -> {backend.name}'s")
-    vars(scaler).update(vars(vendors))
-    if not isinstance(scaler, type(vendors)):
+    vars(scaler).update(vars(own_scaler))
+    if not isinstance(scaler, type(own_scaler)):
         is_stock = type(scaler) in (torch.amp.GradScaler, torch.cuda.amp.GradScaler)
-        scaler.__class__ = type(vendors) if is_stock else type(type(scaler).__name__, (type(scaler), type(vendors)), {})
+        bases = (type(scaler), type(own_scaler))  # The script's own subclass must keep its methods.
+        scaler.__class__ = type(own_scaler) if is_stock else type(type(scaler).__name__, bases, {})
 
 
 def _load_scaler(original: Function, scaler: Any, state_dict: dict[str, Any]) -> None:
-    """Ascend's scaler demands a key that a state saved on CUDA lacks."""
+    """The vendor's scaler demands keys that a state saved on CUDA lacks."""
     original(scaler, {**scaler.state_dict(), **state_dict} if state_dict else state_dict)
 
 
@@ -89,7 +91,7 @@ def _optimizer(original: Function, /, *args: Any, **kwargs: Any) -> None:
     if kwargs.get("capturable"):
         journal.record("capturable=True -> dropped, as there are no graphs to capture")
         kwargs["capturable"] = False
-    if kwargs.get("fused") and not ON_CPU:  # Gaudi has no fused kernels, and Ascend's silently ignore a loss scaler.
+    if kwargs.get("fused") and not ON_CPU:  # A scaler may come later, and few own_scaler' fused kernels take one.
         journal.record("fused=True -> the ordinary optimizer")
         kwargs["fused"] = None
     original(*args, **kwargs)
@@ -107,7 +109,7 @@ def install() -> None:
     for module in (torch.cuda.amp, sys.modules["torch.cuda.amp.autocast_mode"]):
         disguise(module, {name: functools.partial(getattr(torch.amp, name), device_type="cuda") for name in decorators})
     replace(torch.amp.GradScaler, "__init__", _scaler)
-    if backend.name == "npu":
-        replace(backend.module.amp.GradScaler, "load_state_dict", _load_scaler)
+    if backend.may_have(Limit.SCALER_STATE):
+        replace(type(backend.grad_scaler(enabled=False)), "load_state_dict", _load_scaler)
     for optimizer in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad):
         replace(optimizer, "__init__", _optimizer)

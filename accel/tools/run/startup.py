@@ -10,15 +10,21 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from accel.errors import ArgumentError
+from accel_backends.registry import BUILT_IN
 from accel_hooks.flags import read_flag
 
 SWITCH = "ACCEL_RUN"
+# The command passes plugins' packages on, since loading a plugin while Python starts might import torch too soon.
+PLUGIN_PACKAGES = "ACCEL_RUN_PLUGIN_PACKAGES"
+VENDOR_PACKAGES = (*filter(None, (kind.package for kind in BUILT_IN)), *os.environ.get(PLUGIN_PACKAGES, "").split())
 # A vendor's package imports torch and then patches it, so whichever import began first must end first.
-_WATCHED = ("torch", "torch_npu", "habana_frameworks.torch")
+_WATCHED = ("torch", *VENDOR_PACKAGES)
 _PARTS = "devices tensors checkpoints generators namespace precision graphs collectives parallel batch_norm"
 
 
 class _Watcher:
+    """An import hook that redirects torch once the outermost import of a watched package has ended."""
+
     def __init__(self) -> None:
         self._unfinished = 0
 

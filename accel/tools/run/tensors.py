@@ -13,14 +13,16 @@ from torch.utils._device import _device_constructors
 
 from accel.tools.run import journal
 from accel.tools.run.callers import called_by_user
-from accel.tools.run.devices import CURRENT, ON_CPU, backend, translate
+from accel.tools.run.devices import CURRENT, backend, translate
 from accel.tools.run.patching import Function, replace
+from accel_backends import Limit
 
 # These take a device although no operator of their name says so.
 _OTHER_FACTORIES = ("asarray", "as_tensor", "tensor", "new_tensor", "new", "fftfreq", "rfftfreq", "nested_tensor")
 _LAYOUTS = (torch.channels_last, torch.channels_last_3d)
-_REFUSES_LAYOUTS = backend.name == "npu"
-_default_type_is_cudas = False
+_REFUSES_LAYOUTS = backend.may_have(Limit.CHANNELS_LAST)
+_REFUSES_PINNING = backend.may_have(Limit.PIN_MEMORY)
+_default_type_is_cuda = False
 
 
 class _TensorType(type):
@@ -57,7 +59,7 @@ def _cuda_type(kind: Any) -> _TensorType | None:
 def _make(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     if "device" in kwargs:
         kwargs["device"] = translate(kwargs["device"])
-    if ON_CPU and kwargs.get("pin_memory"):
+    if _REFUSES_PINNING and kwargs.get("pin_memory"):
         journal.record("pin_memory -> nothing to pin")
         kwargs["pin_memory"] = False
     return original(*args, **kwargs)
@@ -76,10 +78,10 @@ def _to(original: Function, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
         args = (translate(args[0]), *args[1:])
     if "device" in kwargs:
         kwargs["device"] = translate(kwargs["device"])
-    return _laid_out(original, subject, *args, **kwargs)
+    return _drop_layout(original, subject, *args, **kwargs)
 
 
-def _laid_out(original: Function, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _drop_layout(original: Function, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _REFUSES_LAYOUTS and kwargs.get("memory_format") in _LAYOUTS:
         journal.record("channels_last -> the ordinary layout")
         del kwargs["memory_format"]
@@ -88,7 +90,9 @@ def _laid_out(original: Function, subject: Any, /, *args: Any, **kwargs: Any) ->
 
 def cuda_place(device: Any) -> Any:
     """Where ``.cuda(device)`` goes."""
-    return translate("cuda" if device is None else f"cuda:{device}" if type(device) is int and device >= 0 else device)
+    if type(device) is int and device >= 0:
+        return translate(f"cuda:{device}")
+    return translate("cuda" if device is None else device)
 
 
 def _tensor_cuda(_: Function, tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **rest: Any) -> Any:
@@ -108,22 +112,21 @@ def _type(original: Function, tensor: torch.Tensor, dtype: Any = None, non_block
 
 
 def _set_default_tensor_type(original: Function, t: Any) -> None:
-    global _default_type_is_cudas
+    global _default_type_is_cuda
     if (kind := _cuda_type(t)) is None:
         original(t)
     else:
         torch.set_default_dtype(kind.dtype)
-    if kind or _default_type_is_cudas:
+    if kind or _default_type_is_cuda:
         torch.set_default_device("cuda" if kind else None)
-    _default_type_is_cudas = kind is not None
+    _default_type_is_cuda = kind is not None
 
 
 def _pin_memory(original: Function, tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
-    if ON_CPU:
+    if _REFUSES_PINNING:
         journal.record("pin_memory -> nothing to pin")
         return tensor.clone()  # Pinning copies, and a staging buffer relies on that.
-    # Gaudi pins only when it is named.
-    return original(tensor, "hpu") if backend.name == "hpu" else original(tensor)
+    return original(tensor, backend.name) if backend.may_have(Limit.PIN_WITHOUT_DEVICE) else original(tensor)
 
 
 def _is_cuda(tensor: torch.Tensor) -> bool:
@@ -165,4 +168,4 @@ def install() -> None:
     allowed += [torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.type, torch.Tensor.get_device, torch.empty_like]
     torch.Tensor.is_cuda = property(_is_cuda)  # type: ignore[assignment]
     if _REFUSES_LAYOUTS:
-        replace(torch.Tensor, "contiguous", _laid_out)
+        replace(torch.Tensor, "contiguous", _drop_layout)

@@ -1,10 +1,11 @@
-"""Experiments behind the simulator's rules. Each returns what it saw, or raises what the device raised.
+"""Experiments on the limits of a device. Each returns what it saw, or raises what the device raised.
 
 They use only torch and the vendors' public names, so they run the same way on real cards.
 """
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from torch.nn import functional as F
 
 import accel
-from accel.tools.selftest.results import Skip
+from accel.tools.selftest.results import WORKS, Skip
 
 
 def _ones(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -23,10 +24,10 @@ def _ones(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 
 def _works(result: torch.Tensor) -> str:
     result.cpu()  # A device may put off its error until the value is needed.
-    return "works"
+    return WORKS
 
 
-def _name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -40,7 +41,7 @@ def host_scalar_and_index() -> str:
 
 def numpy() -> str:
     _ones(2).numpy()
-    return "works"
+    return WORKS
 
 
 def host_rng_state() -> str:
@@ -51,6 +52,14 @@ def host_rng_state() -> str:
 
 def second_index() -> str:
     return _works(torch.ones(2, device=torch.device(accel.get_device().type, 1)))
+
+
+def card_number() -> str:
+    return _works(torch.ones(2).to(0))
+
+
+def pin_memory() -> str:
+    return _works(torch.ones(2).pin_memory())
 
 
 def compute_in(dtype: torch.dtype) -> str:
@@ -75,8 +84,15 @@ def int64_copy() -> str:
     return "64 bits" if torch.tensor([2**40]).to(accel.get_device()).cpu().item() == 2**40 else "32 bits"
 
 
+def overflow() -> str:
+    if accel.get_backend().simulated:
+        raise Skip("the simulator computes with the CPU's numerics")
+    large = _ones(1, dtype=torch.float16) * 1000
+    return "finite" if (large * large).cpu().isfinite() else "infinite"
+
+
 def double_cast() -> str:
-    return _name(_ones(2).double().dtype)
+    return dtype_name(_ones(2).double().dtype)
 
 
 def channels_last() -> str:
@@ -85,7 +101,11 @@ def channels_last() -> str:
 
 def generator() -> str:
     torch.Generator(accel.get_device().type)
-    return "works"
+    return WORKS
+
+
+def rng_index() -> str:
+    return _works(accel.get_backend().module.get_rng_state(1))
 
 
 def step_closure() -> str:
@@ -128,25 +148,55 @@ def dynamic_shape() -> str:
     return "compiles again" if _compilations(lambda: select(29)) else "reuses its graph"
 
 
-def compile_with(backend: str) -> str:
+def dynamic_shape_if_lazy() -> str:
+    if not accel.get_backend().queues_work():
+        raise Skip("where ops run at once, it costs only a wait")
+    return dynamic_shape()
+
+
+def compile_with(compiler: str | None = None) -> str:
+    compiler = compiler or accel.get_backend().compile_backend() or "aot_eager"
     torch.compiler.reset()
-    return _works(torch.compile(lambda x: x.sin() + 1, backend=backend)(_ones(2)))
+    return _works(torch.compile(lambda x: x.sin() + 1, backend=compiler)(_ones(2)))
 
 
-def autocast_dtype(op: str, dtype: torch.dtype | None = None) -> str:
+def torchscript() -> str:
+    return _works(torch.jit.script(torch.nn.ReLU())(_ones(2)))
+
+
+def autocast_dtype(dtype: torch.dtype | None = None) -> str:
+    x = _ones(4, 4)
+    with torch.autocast(x.device.type, dtype):
+        return dtype_name((x @ x).dtype)
+
+
+def autocast_width(op: str) -> str:
     x = _ones(4, 4)
     ops: dict[str, Callable[[], torch.Tensor]] = {
-        "matmul": lambda: x @ x,
         "softmax": lambda: (x @ x).softmax(-1),
         "layer_norm": lambda: F.layer_norm(x @ x, (4,)),
         "exp": lambda: (x @ x).exp(),
+        "product": lambda: x * x,
+        "embedding": lambda: F.embedding(_ones(2, dtype=torch.int32), x @ x),
         "bce": lambda: F.binary_cross_entropy(x / 2, x),
     }
-    with torch.autocast(x.device.type, dtype):
-        return _name(ops[op]().dtype)
+    with torch.autocast(x.device.type):
+        return "float32" if ops[op]().dtype is torch.float32 else "16 bits"
 
 
-def fused_optimizer_with_scaler() -> str:
+def fused_amsgrad() -> str:
+    weight = _ones(4).requires_grad_()
+    weight.sum().backward()
+    torch.optim.AdamW([weight], fused=True, amsgrad=True).step()
+    return _works(weight)
+
+
+def scaler_state() -> str:
+    accel.grad_scaler(enabled=True).load_state_dict(torch.amp.GradScaler("cpu").state_dict())
+    return WORKS
+
+
+def fused_with_scaler() -> str:
     weight = _ones(4).requires_grad_()
     optimizer = torch.optim.AdamW([weight], fused=True)
     scaler = accel.grad_scaler(torch.float16)
@@ -157,19 +207,21 @@ def fused_optimizer_with_scaler() -> str:
 
 def reduce(op: str, dtype: torch.dtype) -> str:
     tensor = _ones(2, dtype=dtype)
-    dist.all_reduce(tensor, getattr(dist.ReduceOp, op))
+    dist.all_reduce(tensor, dist._make_nccl_premul_sum(2.0) if op == "PREMUL_SUM" else getattr(dist.ReduceOp, op))
     return _works(tensor)
 
 
-def reduce_large_integer(dtype: torch.dtype) -> str:
-    tensor = torch.tensor([2**24 + 1], dtype=dtype).to(accel.get_device())
-    dist.all_reduce(tensor, dist.ReduceOp.MAX)
-    return "exact" if tensor.item() == 2**24 + 1 else "rounded"
+def reduce_wide_value(dtype: torch.dtype) -> str:
+    """Sum a value that float32 cannot hold with the other ranks' zeros."""
+    value = 2**24 + 1
+    tensor = torch.tensor([value if dist.get_rank() == 0 else 0], dtype=dtype).to(accel.get_device())
+    dist.all_reduce(tensor)
+    return "exact" if tensor.item() == value else "rounded"
 
 
 def reduce_host_tensor() -> str:
     dist.all_reduce(torch.ones(2))
-    return "works"
+    return WORKS
 
 
 def reduce_transposed() -> str:
@@ -180,13 +232,30 @@ def reduce_transposed() -> str:
 
 def receive_from_anyone() -> str:
     dist.irecv(_ones(2))  # Nobody sends, so never wait for it.
-    return "works"
+    return WORKS
+
+
+def gather_coalesced() -> str:
+    dist.all_gather_coalesced([[_ones(2)] for _ in range(dist.get_world_size())], [_ones(2)])
+    return WORKS
 
 
 def start_group(*, backend: bool, device_id: bool) -> str:
-    """A group is running, so torch's own function objects to that. Only a narrower signature gives a TypeError."""
     options: dict[str, Any] = {"backend": accel.get_backend().collectives} if backend else {}
     if device_id:
         options["device_id"] = torch.device(accel.get_device().type, 0)
-    dist.init_process_group(**options)
-    return "works"
+    # A group is running, so torch objects once it is reached. A narrower signature raises TypeError before that.
+    with contextlib.suppress(ValueError):
+        dist.init_process_group(**options)
+    return WORKS
+
+
+def new_group_options() -> str:
+    dist.destroy_process_group(dist.new_group(group_desc="selftest"))
+    return WORKS
+
+
+def ddp_device_ids() -> str:
+    device = accel.get_device()
+    torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).to(device), device_ids=[device.index or 0])
+    return WORKS

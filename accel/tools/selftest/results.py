@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 PASSED, FAILED, SKIPPED, AS_SIMULATED, DIFFERS = "passed", "failed", "skipped", "as simulated", "differs"
+WORKS = "works"
+ANY_OUTCOME = "unknown"  # Expected where a vendor rules something out without saying what happens.
 # Libraries subclass these freely, and which subclass is raised is no part of a rule.
 _ERROR_KINDS = ("OutOfMemoryError", "RuntimeError", "TypeError", "ValueError", "AssertionError")
 
@@ -18,7 +20,7 @@ class Result(NamedTuple):
     name: str
     status: str
     seen: str = ""
-    expected: str | None = None  # What the simulator does. Only rules have one.
+    expected: str | None = None  # What the backend declares. Only rules have one.
 
     @property
     def is_bad(self) -> bool:
@@ -42,6 +44,8 @@ def run(name: str, function: Callable[[], str | None], expected: str | None = No
         seen = describe(error)
     if expected is None:
         return Result(name, PASSED, seen)
+    if expected == ANY_OUTCOME:
+        return Result(name, SKIPPED, f"unsupported, with no stated outcome; here it {seen}", expected)
     return Result(name, AS_SIMULATED if _agrees(seen, expected) else DIFFERS, seen, expected)
 
 

@@ -1,198 +1,184 @@
-"""What the simulator does under each rule of docs/simulator.md, restated so that a real card can contradict it."""
+"""The probes of each kind of limit. What a probe must see on this device comes from the backend's declarations."""
 
 from __future__ import annotations
 
-import importlib
-import os
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
 
-import accel
 from accel.tools.selftest import probes
-
-ERROR, WORKS = "raises RuntimeError", "works"
-_NONE: Mapping[str, str] = MappingProxyType({})
+from accel.tools.selftest.results import ANY_OUTCOME, WORKS
+from accel_backends import Backend, Limit, Refused, Silent
 
 
 class Isolated(NamedTuple):
-    """A function of isolated.py. In its variables, {0} and {1} stand for the first cards that the user may use."""
+    """A function of isolated.py, and the processes that it needs."""
 
     function: str
-    variables: Mapping[str, str] = _NONE
+    mask: str | None = (
+        None  # For the vendor's device mask. {0} and {1} stand for the first cards that the user may use.
+    )
     cards: int = 1
     processes: int = 1
 
 
 class Rule(NamedTuple):
+    """One experiment on a limit. ``--only`` and the report know it as ``rule.<name>``."""
+
+    limit: Limit
     name: str
     probe: Callable[[], str] | Isolated
-    expected: str | None  # None where the rule does not apply.
-    unless: Mapping[str, str | None] = _NONE  # What is expected instead, by trait of the device. The first match wins.
+    normal: str | None = WORKS  # Seen without the limit. None if the probe is unsafe or means nothing there.
+    altered: str = WORKS  # Seen where the limit is silent.
+    when: Callable[[Backend], object] = lambda backend: True
     collective: bool = False
+    control: bool = False  # A case beside the limit, which must give ``normal`` all the same.
 
-    def expected_with(self, traits: set[str]) -> str | None:
-        matches = (outcome for wanted, outcome in self.unless.items() if traits.issuperset(wanted.split("+")))
-        return next(matches, self.expected)
-
-
-class Vendor(NamedTuple):
-    traits: Mapping[str, Callable[[], object]]
-    rules: Mapping[str, list[Rule]]  # By how their row in docs/simulator.md begins.
-
-
-def _reducing(op: str, dtype: torch.dtype, expected: str) -> Rule:
-    name = f"reduce_{op.lower()}_{str(dtype).removeprefix('torch.')}"
-    return Rule(name, partial(probes.reduce, op, dtype), expected, collective=True)
-
-
-def _autocasting(**dtypes: str) -> list[Rule]:
-    return [Rule(f"autocast_{op}", partial(probes.autocast_dtype, op), dtype) for op, dtype in dtypes.items()]
+    def expected(self, backend: Backend) -> str | None:
+        """What the probe must see on this process's card, or None if it does not apply."""
+        if not self.when(backend):
+            return None
+        declaration = backend.limit(self.limit)
+        if self.control:
+            return self.normal if declaration else None
+        if isinstance(declaration, Refused):
+            return f"raises {declaration.error}" + (f": {declaration.says}" if declaration.says else "")
+        if isinstance(declaration, Silent):
+            return self.altered
+        return ANY_OUTCOME if declaration else self.normal
 
 
-def _common(out_of_memory: str) -> dict[str, list[Rule]]:
-    return {
-        "Mixing host and device tensors in one op": [
-            Rule("host_operand", probes.host_operand, ERROR, {"lazy": None}),
-            Rule("host_scalar_and_index", probes.host_scalar_and_index, WORKS),
-        ],
-        "`.numpy()`": [Rule("numpy", probes.numpy, "raises TypeError")],
-        "A host tensor in an `hccl`": [Rule("reduce_host_tensor", probes.reduce_host_tensor, ERROR, collective=True)],
-        "A non-contiguous tensor": [
-            Rule("reduce_transposed", probes.reduce_transposed, ERROR, collective=True),
-            Rule("receive_from_anyone", probes.receive_from_anyone, ERROR, collective=True),
-        ],
-        "Device use in a process forked": [Rule("use_after_fork", Isolated("use_after_fork"), ERROR)],
-        "Seeding or restoring only": [Rule("host_rng_state", probes.host_rng_state, "other draws")],
-        "Exceeding the card's memory": [Rule("exceed_memory", Isolated("exceed_memory"), out_of_memory)],
-    }
+def _declares(limit: Limit) -> Callable[[Backend], object]:
+    return lambda backend: backend.declarations(limit)
 
 
-_SECOND_OF_TWO = {"WORLD_SIZE": "2", "RANK": "1", "LOCAL_RANK": "1"}
-_GAUDI = Vendor(
-    traits={
-        "lazy": lambda: importlib.import_module("habana_frameworks.torch.utils.internal").is_lazy(),
-        "gaudi1": lambda: accel.hardware_name().upper() == "GAUDI",
-        "int64 on": lambda: os.environ.get("PT_ENABLE_INT64_SUPPORT", "").lower() in ("1", "true"),
-        "int64 off": lambda: os.environ.get("PT_ENABLE_INT64_SUPPORT", "").lower() in ("0", "false"),
-    },
-    rules={
-        **_common(f"{ERROR}: Allocation failed"),
-        "A device index other than 0": [Rule("second_index", probes.second_index, ERROR)],
-        "Complex tensors": [
-            Rule("complex64", partial(probes.allocate, torch.complex64), f"{ERROR}: Complex datatype"),
-            Rule("float16", partial(probes.allocate, torch.float16), WORKS, {"gaudi1": ERROR}),
-            Rule("float8", partial(probes.allocate, torch.float8_e4m3fn), WORKS, {"gaudi1": ERROR}),
-        ],
-        "float64": [Rule("float64_width", probes.float64_width, "32 bits")],
-        "int64 beyond 32 bits": [
-            Rule(
-                "int64_width",
-                probes.int64_width,
-                "64 bits",
-                {"gaudi1": "32 bits", "int64 on": "64 bits", "int64 off": "32 bits", "lazy": "32 bits"},
-            ),
-            Rule(
-                "int64_copy",
-                probes.int64_copy,
-                "64 bits",
-                {
-                    "gaudi1+lazy": ERROR,
-                    "gaudi1": "32 bits",
-                    "int64 on": "64 bits",
-                    "lazy": ERROR,
-                    "int64 off": "32 bits",
-                },
-            ),
-        ],
-        "Mixing host and device tensors in lazy": [
-            Rule("lazy_host_operand", probes.host_operand, None, {"lazy": WORKS})
-        ],
-        "Two optimizer steps": [Rule("unmarked_steps", probes.unmarked_steps, None, {"lazy": "stay queued"})],
-        "`add_step_closure`": [Rule("step_closure", probes.step_closure, "never runs", {"lazy": "runs at mark_step"})],
-        "`nonzero`": [Rule("dynamic_shape", probes.dynamic_shape, "compiles again")],
-        "`ReduceOp.AVG`": [
-            _reducing("AVG", torch.float32, f"{ERROR}: Unsupported ReduceOp"),
-            _reducing("BOR", torch.uint8, f"{ERROR}: Unsupported ReduceOp"),
-            _reducing("SUM", torch.int16, ERROR),
-        ],
-        "Reducing int32 or int64": [
-            Rule(f"reduce_large_{name}", partial(probes.reduce_large_integer, dtype), "rounded", collective=True)
-            for name, dtype in (("int32", torch.int32), ("int64", torch.int64))
-        ],
-        "`init_process_group`": [
-            Rule("group_device_id", partial(probes.start_group, backend=True, device_id=True), "raises TypeError"),
-            Rule("group_no_backend", partial(probes.start_group, backend=False, device_id=False), "raises TypeError"),
-        ],
-        "`torch.compile`": [
-            Rule("compile_inductor", partial(probes.compile_with, "inductor"), ERROR),
-            Rule("compile_own_backend", partial(probes.compile_with, "hpu_backend"), WORKS, {"lazy": ERROR}),
-        ],
-        "`torch.Generator": [Rule("generator", probes.generator, ERROR)],
-        "More ranks than": [
-            Rule(
-                "too_few_modules",
-                Isolated("import_vendor", {"HABANA_VISIBLE_MODULES": "{0}", **_SECOND_OF_TWO}),
-                "raises AssertionError",
-            ),
-            Rule(
-                "missing_module",
-                Isolated("use_device", {"HABANA_VISIBLE_MODULES": "99", "HLS_MODULE_ID": "99"}),
-                f"{ERROR}: Device acquire failed",
-            ),
-        ],
-        "Autocast": _autocasting(matmul="bfloat16", softmax="bfloat16", layer_norm="bfloat16", exp="float32"),
-    },
+def _lacks(limit: Limit) -> Callable[[Backend], object]:
+    return lambda backend: not backend.limit(limit)
+
+
+def _is_lazy(backend: Backend) -> bool:
+    return backend.queues_work()
+
+
+def _reduce(limit: Limit, op: str, dtype: torch.dtype) -> Rule:
+    name = f"reduce_{op.lower()}_{probes.dtype_name(dtype)}"
+    return Rule(limit, name, partial(probes.reduce, op, dtype), collective=True)
+
+
+def _reduce_wide(limit: Limit, name: str, dtype: torch.dtype) -> Rule:
+    return Rule(limit, name, partial(probes.reduce_wide_value, dtype), "exact", "rounded", collective=True)
+
+
+def _autocast(limit: Limit, op: str, normal: str | None = "float32", altered: str = "16 bits") -> Rule:
+    return Rule(limit, f"autocast_{op}", partial(probes.autocast_width, op), normal, altered)
+
+
+_has_complex, _has_float16 = _lacks(Limit.COMPLEX), _lacks(Limit.FLOAT16)
+_WIDTHS = ("64 bits", "32 bits")
+
+RULES = (
+    Rule(Limit.HOST_OPERAND, "host_operand", probes.host_operand, None),
+    Rule(Limit.HOST_OPERAND, "lazy_host_operand", probes.host_operand, None, when=_is_lazy),
+    Rule(Limit.HOST_OPERAND, "host_scalar_and_index", probes.host_scalar_and_index, control=True),
+    Rule(Limit.NUMPY, "numpy", probes.numpy, None),
+    Rule(Limit.SECOND_INDEX, "second_index", probes.second_index, None),
+    Rule(Limit.CARD_NUMBER, "card_number", probes.card_number, None),
+    Rule(Limit.TWO_CARDS, "two_cards", Isolated("two_cards", cards=2), None),
+    Rule(Limit.FORK, "use_after_fork", Isolated("use_after_fork"), None),
+    Rule(Limit.OUT_OF_MEMORY, "exceed_memory", Isolated("exceed_memory"), None),
+    Rule(Limit.PIN_MEMORY, "pin_memory", probes.pin_memory, when=_lacks(Limit.PIN_WITHOUT_DEVICE)),
+    Rule(Limit.PIN_WITHOUT_DEVICE, "pin_without_device", probes.pin_memory, None),
+    Rule(Limit.CHANNELS_LAST, "channels_last", probes.channels_last),
+    Rule(Limit.DATA_PARALLEL, "data_parallel", Isolated("data_parallel", cards=2), None),
+    Rule(Limit.MASK_ORDER, "descending_mask", Isolated("count_devices", "{1},{0}", cards=2), None, "0 visible"),
+    Rule(Limit.MASK_RANGE, "mask_with_a_range", Isolated("count_devices", "{0}-{1}", cards=2), None, "1 visible"),
+    Rule(Limit.MASK_TOO_SHORT, "too_few_modules", Isolated("import_as_second_rank", "{0}"), None),
+    Rule(Limit.MISSING_CARD, "missing_module", Isolated("use_masked_card", "99"), None),
+    Rule(Limit.NO_CARD, "step_with_no_card", Isolated("step_on_host", ""), None),
+    Rule(Limit.FLOAT64, "float64_width", probes.float64_width, *_WIDTHS, when=_lacks(Limit.FLOAT64_CAST)),
+    Rule(Limit.FLOAT64_CAST, "double_cast", probes.double_cast, "float64", "float32", when=_lacks(Limit.FLOAT64)),
+    Rule(Limit.FLOAT16, "float16", partial(probes.allocate, torch.float16)),
+    Rule(Limit.FLOAT8, "float8", partial(probes.allocate, torch.float8_e4m3fn), when=_declares(Limit.FLOAT8)),
+    Rule(Limit.BFLOAT16, "bfloat16", partial(probes.compute_in, torch.bfloat16)),
+    Rule(Limit.COMPLEX, "complex64", partial(probes.allocate, torch.complex64)),
+    Rule(Limit.INT64, "int64_width", probes.int64_width, *_WIDTHS),
+    Rule(Limit.INT64_COPY, "int64_copy", probes.int64_copy, *_WIDTHS),
+    Rule(Limit.SATURATION, "overflow", probes.overflow, None, "finite"),
+    Rule(Limit.AUTOCAST_DEFAULT, "autocast_matmul", probes.autocast_dtype, "float16", "bfloat16"),
+    Rule(
+        Limit.AUTOCAST_BFLOAT16,
+        "autocast_bfloat16",
+        partial(probes.autocast_dtype, torch.bfloat16),
+        "bfloat16",
+        "float32",
+    ),
+    _autocast(Limit.AUTOCAST_SOFTMAX, "softmax"),
+    _autocast(Limit.AUTOCAST_EXP, "exp"),
+    _autocast(Limit.AUTOCAST_NORM, "layer_norm"),
+    _autocast(Limit.AUTOCAST_PRODUCT, "product"),
+    _autocast(Limit.AUTOCAST_EMBEDDING, "embedding", "16 bits", "float32"),
+    _autocast(Limit.AUTOCAST_BCE, "bce", None),
+    Rule(Limit.FUSED_ADAM_OPTIONS, "fused_amsgrad", probes.fused_amsgrad),
+    Rule(
+        Limit.FUSED_WITH_SCALER,
+        "fused_scaler",
+        probes.fused_with_scaler,
+        "skips a step that overflowed",
+        "takes a step that overflowed",
+        _has_float16,
+        True,
+    ),
+    Rule(Limit.SCALER_STATE, "scaler_state", probes.scaler_state, when=_has_float16),
+    Rule(Limit.HOST_RNG, "host_rng_state", probes.host_rng_state, None, "other draws"),
+    Rule(Limit.DEVICE_GENERATOR, "generator", probes.generator),
+    Rule(Limit.RNG_INDEX, "rng_index", probes.rng_index, when=_declares(Limit.RNG_INDEX)),
+    Rule(Limit.COMPILE, "compile_own_backend", probes.compile_with, when=_declares(Limit.COMPILE)),
+    Rule(Limit.COMPILE_INDUCTOR, "compile_inductor", partial(probes.compile_with, "inductor"), None),
+    Rule(Limit.TORCHSCRIPT, "torchscript", probes.torchscript, None),
+    Rule(Limit.DYNAMIC_SHAPE, "dynamic_shape", probes.dynamic_shape_if_lazy, None, "compiles again"),
+    Rule(Limit.UNMARKED_STEP, "unmarked_steps", probes.unmarked_steps, None, "stay queued"),
+    Rule(
+        Limit.STEP_CLOSURE,
+        "step_closure",
+        probes.step_closure,
+        "runs at mark_step",
+        "never runs",
+        _declares(Limit.STEP_CLOSURE),
+    ),
+    Rule(Limit.GROUP_DEVICE_ID, "group_device_id", partial(probes.start_group, backend=True, device_id=True)),
+    Rule(Limit.GROUP_NO_BACKEND, "group_no_backend", partial(probes.start_group, backend=False, device_id=False)),
+    Rule(Limit.NEW_GROUP_OPTIONS, "new_group_options", probes.new_group_options, collective=True),
+    Rule(Limit.DDP_DEVICE_IDS, "ddp_device_ids", probes.ddp_device_ids, collective=True),
+    Rule(Limit.SHARED_CARD, "share_a_card", Isolated("share_a_card", processes=2), None),
+    Rule(Limit.COLLECTIVE_HOST, "reduce_host_tensor", probes.reduce_host_tensor, None, collective=True),
+    Rule(
+        Limit.COLLECTIVE_STRIDES,
+        "reduce_transposed",
+        probes.reduce_transposed,
+        when=_declares(Limit.COLLECTIVE_STRIDES),
+        collective=True,
+    ),
+    Rule(Limit.RECV_ANY, "receive_from_anyone", probes.receive_from_anyone, None, collective=True),
+    Rule(Limit.GATHER_COALESCED, "gather_coalesced", probes.gather_coalesced, None, collective=True),
+    _reduce(Limit.REDUCE_AVG, "AVG", torch.float32),
+    _reduce(Limit.REDUCE_AVG_INTEGERS, "AVG", torch.int32)._replace(normal=None),
+    _reduce(Limit.REDUCE_PREMUL_SUM, "PREMUL_SUM", torch.float32)._replace(normal=None),
+    _reduce(Limit.REDUCE_BITWISE, "BOR", torch.uint8),
+    _reduce(Limit.REDUCE_BITWISE, "BOR", torch.int32),
+    _reduce(Limit.REDUCE_INT16, "SUM", torch.int16)._replace(when=_declares(Limit.REDUCE_INT16)),
+    _reduce_wide(Limit.REDUCE_INT32, "reduce_large_int32", torch.int32),
+    _reduce_wide(Limit.REDUCE_INT64, "reduce_large_int64", torch.int64),
+    _reduce_wide(Limit.REDUCE_FLOAT64, "reduce_sum_float64", torch.float64),
+    _reduce(Limit.REDUCE_FLOAT64, "SUM", torch.complex128)._replace(when=_has_complex),
+    _reduce(Limit.REDUCE_FLOAT64, "SUM", torch.complex64)._replace(when=_has_complex, control=True),
 )
 
-_MASK = "ASCEND_RT_VISIBLE_DEVICES"
-_ASCEND = Vendor(
-    # A bare "910B" is a 910A. The second generation has a digit after the B.
-    traits={"910a": lambda: re.fullmatch(r"Ascend910(Pro|Premium)?[AB]", accel.hardware_name())},
-    rules={
-        **_common("raises OutOfMemoryError"),
-        "Tensors of two cards": [Rule("two_cards", Isolated("two_cards", cards=2), ERROR)],
-        "Two ranks on one card": [Rule("share_a_card", Isolated("share_a_card", processes=2), ERROR)],
-        "Computing in bf16": [
-            Rule("bfloat16", partial(probes.compute_in, torch.bfloat16), WORKS, {"910a": ERROR}),
-            Rule(
-                "autocast_bfloat16",
-                partial(probes.autocast_dtype, "matmul", torch.bfloat16),
-                "bfloat16",
-                {"910a": "float32"},
-            ),
-        ],
-        "`channels_last`": [Rule("channels_last", probes.channels_last, ERROR)],
-        "`.double()`": [Rule("double_cast", probes.double_cast, "float32")],
-        "Reducing float64": [
-            _reducing("SUM", torch.float64, f"{ERROR}: Unsupported data type"),
-            _reducing("SUM", torch.complex64, WORKS),  # torch hands it over as pairs of reals.
-            _reducing("SUM", torch.complex128, ERROR),
-            _reducing("BOR", torch.int32, ERROR),
-            _reducing("AVG", torch.int32, ERROR),
-        ],
-        "A fused optimizer": [
-            Rule("fused_scaler", probes.fused_optimizer_with_scaler, "takes a step that overflowed", collective=True)
-        ],
-        f"`{_MASK}`": [
-            Rule("descending_mask", Isolated("count_devices", {_MASK: "{1},{0}"}, cards=2), "0 visible"),
-            Rule("mask_with_a_range", Isolated("count_devices", {_MASK: "{0}-{1}"}, cards=2), "1 visible"),
-        ],
-        "An optimizer step with": [Rule("step_with_no_card", Isolated("step_on_host", {_MASK: ""}), ERROR)],
-        "Autocast": _autocasting(matmul="float16", softmax="float32", layer_norm="float32", bce=ERROR),
-    },
-)
 
-VENDORS = {"hpu": _GAUDI, "npu": _ASCEND}
-
-
-def for_this_device() -> list[tuple[Rule, str]]:
-    """The rules that apply, each with what the simulator does. Collectives, which may spoil the group, come last."""
-    vendor = VENDORS.get(accel.get_backend().name, Vendor({}, {}))
-    traits = {name for name, holds in vendor.traits.items() if holds()}
-    rules = sorted((rule for row in vendor.rules.values() for rule in row), key=lambda rule: rule.collective)
-    return [(rule, expected) for rule in rules if (expected := rule.expected_with(traits)) is not None]
+def for_device(backend: Backend) -> list[tuple[Rule, str]]:
+    """The rules that apply to a card, each with what it must see. Collectives, which may spoil the group, come last."""
+    if not (backend.limits and backend.one_process_per_device):
+        return []
+    in_order = sorted(RULES, key=lambda rule: rule.collective)
+    return [(rule, expected) for rule in in_order if (expected := rule.expected(backend)) is not None]

@@ -1,13 +1,16 @@
-"""Running the children one after another, since a Gaudi card takes one process, and outliving whatever they do."""
+"""Running the children one after another, since a card may take only one process, and outliving whatever they do."""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import os
 import tempfile
+import threading
 from typing import Any
 
-from accel.tools.selftest.children import Child, Silence, interrupted
+from accel import children
+from accel.children import Child, ChildLostError
+from accel.tools.selftest.isolated import Job
 from accel.tools.selftest.results import FAILED, SKIPPED, Result, merge, unfinished
 
 
@@ -15,8 +18,9 @@ class Supervisor:
     def __init__(self, patterns: list[str], timeout: float, alone: bool) -> None:
         self._patterns, self._timeout, self._alone = patterns, timeout, alone
         self._results: dict[str, Result] = {}
-        self._stopped: str | None = None
+        self._stopped: str | None = None  # Why the remaining checks are skipped.
         self.plan: dict[str, Any] = {}
+        self.interrupted = threading.Event()
 
     def run(self) -> list[Result]:
         while not self._stopped and (not self.plan or self._waiting()):
@@ -25,7 +29,7 @@ class Supervisor:
         for name, expected, isolated in checks:
             if isolated and not self._stopped:
                 self._results[name] = self._run_isolated(name, expected, isolated)
-                if interrupted.is_set():
+                if self.interrupted.is_set():
                     self._results[name] = Result(name, FAILED, "interrupted", expected)
                     self._stopped = f"{name} did not finish"
         for name, expected, _ in checks:
@@ -36,48 +40,54 @@ class Supervisor:
         checks = self.plan["checks"]
         return [(name, expected) for name, expected, isolated in checks if not isolated and name not in self._results]
 
+    def _start(self, module: str, *arguments: Any, **variables: str) -> Child:
+        environment = {**os.environ, **variables, "ACCEL_SIMULATE_STRICT": "0"}  # Probes do what strict mode forbids.
+        return children.start(f"{__package__}.{module}:main", *arguments, environment=environment)
+
     def _run_worker(self) -> None:
-        arguments = json.dumps([self._patterns, list(self._results), self._timeout])
-        with Child("worker", [arguments], {}) as child:
+        with self._start("worker", self._patterns, list(self._results), self._timeout) as child:
             try:
-                kind, value = child.receive(self._timeout)
-            except Silence as silence:
-                kind, value = "stop", str(silence)
-            if kind == "stop":
-                self._results["start"] = Result("start", FAILED, value)
+                plan = child.receive(self._timeout, self.interrupted)
+            except ChildLostError as error:
+                plan = str(error)
+            if isinstance(plan, str):
+                self._results["start"] = Result("start", FAILED, plan)
                 self._stopped = "the device could not be started"
                 return
-            self.plan = value
+            self.plan = plan
             for name, expected in self._waiting():
                 try:
-                    kind, value = child.receive(self._timeout)
-                except Silence as silence:
-                    self._results[name] = unfinished(name, str(silence), expected)
+                    result = child.receive(self._timeout, self.interrupted)
+                except ChildLostError as error:
+                    self._results[name] = unfinished(name, str(error), expected)
                     # Alone, a new process takes over. The other ranks of a job would not be there to meet it.
-                    if interrupted.is_set() or not self._alone:
+                    if self.interrupted.is_set() or not self._alone:
                         self._results[name] = self._results[name]._replace(status=FAILED)
                         self._stopped = f"{name} did not finish"
                     return
-                if kind == "stop":
-                    self._stopped = value
+                if isinstance(result, str):
+                    self._stopped = result
                     return
-                self._results[name] = Result(*value)
+                self._results[name] = result
 
     def _run_isolated(self, name: str, expected: str, probe: dict[str, Any]) -> Result:
-        cards = self.plan["cards"]
+        cards, mask = self.plan["cards"], probe["mask"]
         if not self._alone:
             return Result(name, SKIPPED, "it needs processes of its own: run without a launcher", expected)
         if len(cards) < probe["cards"]:
             return Result(name, SKIPPED, f"it needs {probe['cards']} cards", expected)
-        variables = {variable: value.format(*cards) for variable, value in probe["variables"].items()}
-        variables["ACCEL_BACKEND"] = self.plan["device"]["backend"]
+        variables = {"ACCEL_BACKEND": self.plan["device"]["backend"]}
+        if mask is not None:
+            if not self.plan["mask_variable"]:
+                return Result(name, SKIPPED, "the backend names no visible_devices_variable", expected)
+            mask = variables[self.plan["mask_variable"]] = mask.format(*cards)
         with tempfile.TemporaryDirectory(prefix="accel-selftest-") as folder, contextlib.ExitStack() as stack:
-            arguments = [json.dumps([name, probe["function"], expected]), self.plan["package"], folder]
-            started = [
-                stack.enter_context(Child("isolated", [*arguments, str(rank)], variables))
-                for rank in range(probe["processes"])
-            ]
+            started = []
+            for rank in range(probe["processes"]):
+                job = Job._make([*self.plan["vendor"], mask, folder, rank])
+                child = self._start("isolated", name, probe["function"], expected, job, **variables)
+                started.append(stack.enter_context(child))
             try:
-                return merge([Result(*child.receive(self._timeout)[1]) for child in started])
-            except Silence as silence:
-                return unfinished(name, str(silence), expected)
+                return merge([child.receive(self._timeout, self.interrupted) for child in started])
+            except ChildLostError as error:
+                return unfinished(name, str(error), expected)

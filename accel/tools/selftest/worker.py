@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import fnmatch
-import json
 import os
-import sys
 import threading
 from collections.abc import Callable
-from importlib import metadata
 from typing import Any, NamedTuple
 
 import torch
 
 import accel
-from accel.tools.selftest import children, promises, results, rules
+from accel.tools import machine
+from accel.tools.selftest import promises, results, rules
 from accel.tools.selftest.agreement import Agreement
 
 _GRACE_SECONDS = 5
@@ -31,37 +28,39 @@ class Check(NamedTuple):
 def plan(patterns: list[str]) -> list[Check]:
     functions = (*promises.LOCAL, *promises.COLLECTIVE)
     checks = [Check(f"promise.{each.__name__}", each, None, each in promises.COLLECTIVE) for each in functions]
-    checks += [Check(f"rule.{r.name}", r.probe, expected, r.collective) for r, expected in rules.for_this_device()]
+    for rule, expected in rules.for_device(accel.get_backend()):
+        checks.append(Check(f"rule.{rule.name}", rule.probe, expected, rule.collective))
     return [check for check in checks if any(fnmatch.fnmatchcase(check.name, pattern) for pattern in patterns)]
 
 
-def _machine() -> dict[str, Any]:
-    backend, versions = accel.get_backend(), {"torch": str(torch.__version__)}
-    for name in filter(None, ("numpy", backend.distribution)):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    device = {
-        "backend": backend.name,
-        "hardware": accel.hardware_name(),
-        "simulated": backend.simulated,
-        "count": accel.device_count(),
-        "memory": accel.memory_stats()["total"],
-        "collectives": backend.collectives,
-        "ranks": accel.world_size(),
-    }
+def _describe(checks: list[Check]) -> dict[str, Any]:
+    """The machine and the checks, as plain data, since the parent imports no torch."""
+    backend = accel.get_backend()
+    software = machine.software([backend])
+    software["versions"]["torch"] = str(torch.__version__)  # Unlike the package's version, this names the build.
     cards = backend.visible_devices() or list(map(str, range(accel.device_count())))
-    return {"versions": versions, "device": device, "package": backend.package, "cards": cards[: accel.device_count()]}
+    return {
+        **software,
+        "device": {**machine.device(), "ranks": accel.world_size()},
+        "cards": cards[: accel.device_count()],
+        "vendor": (backend.name, backend.package, backend.card_variable),
+        "mask_variable": backend.visible_devices_variable,
+        "checks": [
+            (name, expected, None if callable(probe) else probe._asdict()) for name, probe, expected, _ in checks
+        ],
+    }
 
 
-def _run_on_every_rank(check: Check, probe: Callable[[], str | None], tell: Callable[[str, Any], None]) -> None:
-    agreement, done, speaking = Agreement(check.name), threading.Event(), threading.Lock()
+def _run_on_every_rank(check: Check, probe: Callable[[], str | None], send: Callable[[Any], None]) -> None:
+    agreement = Agreement(check.name)
+    done, sending = threading.Event(), threading.Lock()
 
     def conclude(mine: results.Result, stuck: bool = False) -> None:
-        with speaking:
+        with sending:
             result, out_of_step = agreement.settle(mine, stuck)
-            tell("result", result)
+            send(result)
             if out_of_step:
-                tell("stop", f"the ranks fell out of step in {check.name}")
+                send(f"the ranks fell out of step in {check.name}")
                 os._exit(0)  # A collective that waits for ever cannot be cancelled.
 
     def watch() -> None:
@@ -76,26 +75,18 @@ def _run_on_every_rank(check: Check, probe: Callable[[], str | None], tell: Call
     conclude(mine)
 
 
-def main() -> None:
-    tell = children.connect()
-    patterns, finished, timeout = json.loads(sys.argv[1])
+def main(send: Callable[[Any], None], patterns: list[str], finished: list[str], timeout: float) -> None:
+    """Send the plan, then each result. A string in place of either says why the run must stop."""
     try:
         accel.init_distributed(force=True, timeout=timeout)
-        machine, checks = _machine(), plan(patterns)
+        checks = plan(patterns)
+        send(_describe(checks))
     except Exception as error:
-        return tell("stop", results.describe(error))
-    listed = [
-        (name, expected, {**probe._asdict(), "variables": dict(probe.variables)} if not callable(probe) else None)
-        for name, probe, expected, _ in checks
-    ]
-    tell("plan", {**machine, "checks": listed})
+        return send(results.describe(error))
     for check in checks:
-        if callable(check.probe) and check.name not in finished:
-            if accel.world_size() > 1:
-                _run_on_every_rank(check, check.probe, tell)
-            else:
-                tell("result", results.run(check.name, check.probe, check.expected))
-
-
-if __name__ == "__main__":
-    main()
+        if not callable(check.probe) or check.name in finished:
+            continue
+        if accel.world_size() > 1:
+            _run_on_every_rank(check, check.probe, send)
+        else:
+            send(results.run(check.name, check.probe, check.expected))

@@ -77,11 +77,6 @@ class Gaudi(Backend):
         count, modules = super().device_count(), self.visible_devices()
         return count if modules is None else min(count, len(modules))  # The bridge does not apply the mask.
 
-    def device(self, index: int) -> torch.device:
-        import torch
-
-        return torch.device("hpu")  # A process holds one card, and any index but 0 is refused.
-
     def bind(self, index: int, alone: bool) -> None:
         # The bridge picks the module on import only under launchers that set LOCAL_RANK, and set_device() asserts on
         # hosts with fewer than 8 cards. This is its own rule (distributed/hccl/__init__.py), for every launcher.

@@ -1,6 +1,7 @@
 """What Gaudi refuses or does otherwise, in releases 1.20 to 1.24. Read from source; nothing was tried on a card.
 
 Paths are in HabanaAI/gaudi-pytorch-bridge, with ``py/`` for ``python_packages/habana_frameworks/torch/``.
+The "32-bit integer" mode is lazy mode's default, which ``PT_ENABLE_INT64_SUPPORT`` overrides either way.
 """
 
 from accel_backends.limits import Limit, Limits, Refused, Silent, Unsupported
@@ -10,7 +11,7 @@ CHIPS = {"gaudi1": "GAUDI"}
 
 _GAUDI1 = ("gaudi1",)
 _LAZY = ("lazy",)
-_NARROW = ("32-bit integer",)  # Lazy mode's default. PT_ENABLE_INT64_SUPPORT overrides it.
+_NARROW = ("32-bit integer",)
 _AUTOCAST = "`hpu_ops/autocast_helpers.h`"
 _COLLECTIVES = "`py/distributed/hccl/process_group_hccl_base.cpp`"
 _COLLECTIVE_TYPES = "`backend/helpers/collective_utils.cpp`"

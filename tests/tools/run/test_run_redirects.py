@@ -315,6 +315,16 @@ def test_ddp_and_averages_over_nccl():
     assert pieces.tolist() == [2 + 2 * rank, 4 + 4 * rank]
 
 
+def test_a_group_that_only_its_members_make():
+    if dist.get_rank() == 1:  # If the option were dropped, the ranks' later groups would have different names.
+        alone = dist.new_group([1], backend="nccl", use_local_synchronization=True, group_desc="alone")
+        assert dist.get_process_group_ranks(alone) == [1]
+        dist.destroy_process_group(alone)
+    total = torch.ones(1, device="cuda")
+    dist.all_reduce(total, group=dist.new_group(group_desc="everyone"))
+    assert total.item() == 2
+
+
 def test_fsdp2_on_a_cuda_mesh():
     from torch.distributed.fsdp import fully_shard
 
@@ -390,3 +400,11 @@ def test_torchscript_and_pickling_by_value_still_work():
     assert torch.jit.script(scripted)(torch.ones(2), torch.device("cpu")).tolist() == [2, 2]
     assert dill.loads(dill.dumps(torch.cuda)) is torch.cuda and pickle.loads(pickle.dumps(torch.ones)) is torch.ones
     assert pickle.loads(pickle.dumps(torch.cuda.FloatTensor)) is torch.cuda.FloatTensor
+
+
+@pytest.mark.accel("hpu", **{**REDIRECTED, "env": {"ACCEL_RUN": "1", "ACCEL_SIMULATE_RELEASE": "1.20"}})
+def test_the_limits_of_gaudis_oldest_release_are_bridged_too():
+    test_a_group_that_only_its_members_make()
+    test_ddp_and_averages_over_nccl()
+    test_seeds_and_states_govern_the_devices_draws()
+    test_fsdp2_on_a_cuda_mesh()

@@ -9,10 +9,30 @@ import torch
 import accel
 from accel.tools.selftest import probes, report, results, rules, worker
 from accel.tools.selftest.results import Result
-from support import ROOT, SIMULATED, finish, install, python, run, start, torchrun
+from accel_backends import Limit
+from support import SIMULATED, finish, install, python, run, start, torchrun
 
 SELFTEST = [sys.executable, "-m", "accel", "selftest"]
 NEEDS_A_GRAPH_COMPILER = {"rule.dynamic_shape", "rule.unmarked_steps"}
+NEEDS_A_CARD = {*NEEDS_A_GRAPH_COMPILER, "rule.overflow", "rule.torchscript", "rule.pin_without_device"}
+ISOLATED = {
+    "hpu": "use_after_fork exceed_memory too_few_modules missing_module",
+    "npu": "use_after_fork exceed_memory two_cards share_a_card descending_mask mask_with_a_range step_with_no_card",
+}
+BY_RELEASE = (
+    Limit.GROUP_DEVICE_ID,
+    Limit.DEVICE_GENERATOR,
+    Limit.RNG_INDEX,
+    Limit.AUTOCAST_EMBEDDING,
+    Limit.REDUCE_AVG,
+    Limit.NEW_GROUP_OPTIONS,
+)
+REFUSED_IN = {
+    "1.20": "reduce_avg_float32 new_group_options generator rng_index group_device_id",
+    "1.21": "reduce_avg_float32 new_group_options generator rng_index",
+    "1.22": "reduce_avg_float32 new_group_options",
+    "1.23": "reduce_avg_float32 new_group_options",
+}
 
 
 def sabotage(folder, code):
@@ -43,7 +63,11 @@ def assert_rules_hold(monkeypatch):
     monkeypatch.setattr("accel_sim.hazards._strict", False)
     found = make_checks("rule.*")
     assert len(found) >= 20
-    assert {result.name: result for result in found if result.status != "as simulated"}.keys() <= NEEDS_A_GRAPH_COMPILER
+    assert [result for result in found if result.is_bad] == []
+    assert {result.name for result in found if result.status != "as simulated"} <= NEEDS_A_CARD
+    # A limit that holds here has been tried, here or in a process of its own.
+    backend = accel.get_backend()
+    assert {rule.limit for rule, _ in rules.for_device(backend)} >= set(filter(backend.limit, Limit))
 
 
 @pytest.mark.accel(*SIMULATED, fresh=True)  # On Gaudi, importing transformers replaces torch.compile.
@@ -74,19 +98,27 @@ def test_recompilation_is_read_from_the_cards_counter(monkeypatch, counts, seen)
     assert probes.dynamic_shape() == seen
 
 
-@pytest.mark.parametrize(("backend", "heading"), [("hpu", "Gaudi"), ("npu", "Ascend")])
-def test_every_documented_rule_has_a_probe(backend, heading):
-    text = (ROOT / "docs" / "simulator.md").read_text()
-    tables = "".join(text.split(f"### {name}\n")[1].split("\n#")[0] for name in ("Both", heading))
-    rows = [row for row in re.findall(r"^\| (.+?) \|", tables, re.M) if row != "Doing this"]
-    probed = tuple(beginning for beginning, its_rules in rules.VENDORS[backend].rules.items() if its_rules)
-    assert [row for row in rows if not row.startswith(probed)] == []
-    assert len(rows) == len(probed)
+@pytest.mark.parametrize("release", ["1.20", "1.21", "1.22", "1.23"])
+def test_every_earlier_release_of_gaudi_follows_its_own_limits(release):
+    names = [f"rule.{rule.name}" for rule in rules.RULES if callable(rule.probe) and rule.limit in BY_RELEASE]
+    variables = {"ACCEL_SIMULATE": "hpu", "ACCEL_SIMULATE_RELEASE": release}
+    output = run([*SELFTEST, "--json", "--only", *names], **variables).stdout
+    assert json.loads(output)["device"]["release"].startswith(release)
+    assert {name: result.status for name, result in by_name(output).items()} == dict.fromkeys(names, "as simulated")
+    refused = {name.removeprefix("rule.") for name, result in by_name(output).items() if "raises" in result.seen}
+    assert refused == set(REFUSED_IN[release].split())
 
 
-@pytest.mark.parametrize("backend", rules.VENDORS)
+@pytest.mark.accel("hpu", "hpu-lazy", ranks=2, env={"ACCEL_SIMULATE_RELEASE": "1.20"}, fresh=True)
+@pytest.mark.filterwarnings("ignore:Gaudi has no kernels")
+def test_the_oldest_release_keeps_every_promise_and_follows_its_limits(monkeypatch):
+    assert [result for result in make_checks("promise.*") if result.status != "passed"] == []
+    assert_rules_hold(monkeypatch)
+
+
+@pytest.mark.parametrize("backend", ISOLATED)
 def test_probes_that_need_their_own_process_run_in_one(backend):
-    names = [f"rule.{r.name}" for row in rules.VENDORS[backend].rules.values() for r in row if not callable(r.probe)]
+    names = [f"rule.{name}" for name in ISOLATED[backend].split()]
     output = run([*SELFTEST, "--json", "--only", *names], ACCEL_SIMULATE=backend).stdout
     assert {name: result.status for name, result in by_name(output).items()} == dict.fromkeys(names, "as simulated")
     assert json.loads(output)["device"]["backend"] == backend
