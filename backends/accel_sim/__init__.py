@@ -1,4 +1,4 @@
-"""Simulated Gaudi and Ascend stacks, switched on by ACCEL_SIMULATE. This package has no public names.
+"""Simulated accelerators, switched on by ACCEL_SIMULATE. core/vendor.py says how a package adds its own.
 
 PYTEST_DONT_REWRITE: this may be imported before pytest starts, and pytest would warn about that.
 """

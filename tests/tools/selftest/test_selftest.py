@@ -60,7 +60,7 @@ def test_every_promise_is_kept():
 
 
 def assert_rules_hold(monkeypatch):
-    monkeypatch.setattr("accel_sim.hazards._strict", False)
+    monkeypatch.setattr("accel_sim.core.hazards._strict", False)
     found = make_checks("rule.*")
     assert len(found) >= 20
     assert [result for result in found if result.is_bad] == []
@@ -78,7 +78,7 @@ def test_the_simulator_follows_the_rules(monkeypatch):
 @pytest.mark.accel("hpu", "npu", ranks=2)
 def test_collectives_between_two_ranks(monkeypatch):
     assert [result.status for result in make_checks("promise.all_reduce", "promise.broadcast")] == ["passed"] * 2
-    monkeypatch.setattr("accel_sim.hazards._strict", False)
+    monkeypatch.setattr("accel_sim.core.hazards._strict", False)
     assert {result.status for result in make_checks("rule.reduce_*")} == {"as simulated"}
 
 
@@ -93,7 +93,7 @@ def test_first_generation_chips_follow_their_own_rules(monkeypatch):
 def test_recompilation_is_read_from_the_cards_counter(monkeypatch, counts, seen):
     readings = iter(counts)
     metric = types.SimpleNamespace(stats=lambda: [("TotalNumber", next(readings))])
-    monkeypatch.setattr("accel_sim.hazards._strict", False)
+    monkeypatch.setattr("accel_sim.core.hazards._strict", False)
     monkeypatch.setattr(torch.hpu, "metric_global", {"graph_compilation": metric}.get, raising=False)
     assert probes.dynamic_shape() == seen
 

@@ -1,0 +1,1 @@
+"""The simulator itself. It names no vendor: each one is a ``Vendor`` (vendor.py) that discovery.py finds."""

@@ -1,0 +1,51 @@
+"""The kinds of limit that concern starting and using process groups."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+if TYPE_CHECKING:
+    from accel_sim.core.machine import Machine
+
+
+def install(machine: Machine) -> None:
+    def check_init_process_group(given: dict[str, Any]) -> None:
+        if "device_id" in given:
+            machine.enforce("group-device-id")
+        if "backend" not in given:
+            machine.enforce("group-no-backend")
+
+    def check_new_group(given: dict[str, Any]) -> None:
+        for option in ("use_local_synchronization", "group_desc", "device_id"):
+            if option in given:
+                machine.enforce("new-group-options", option)
+
+    def check_ddp(given: dict[str, Any]) -> None:
+        if given.get("device_ids"):
+            machine.enforce("ddp-device-ids")
+
+    if machine.has("group-device-id") or machine.has("group-no-backend"):
+        _check_calls(dist, "init_process_group", check_init_process_group)
+    if machine.has("new-group-options"):
+        _check_calls(dist, "new_group", check_new_group)
+    if machine.has("ddp-device-ids"):
+        _check_calls(DistributedDataParallel, "__init__", check_ddp)
+
+
+def _check_calls(owner: Any, name: str, check: Callable[[dict[str, Any]], None]) -> None:
+    """Show ``check`` the arguments of each call, by name. Like a vendor's, the wrapper displays torch's signature."""
+    original = getattr(owner, name)
+    names = list(inspect.signature(original).parameters)
+
+    @functools.wraps(original)
+    def checked(*arguments: Any, **options: Any) -> Any:
+        check(dict(zip(names, arguments, strict=False), **options))
+        return original(*arguments, **options)
+
+    setattr(owner, name, checked)

@@ -1,0 +1,196 @@
+// Runs any op on the CPU, over the device tensors' own memory.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "memory.h"
+#include "random.h"
+#include "rules.h"
+
+namespace sim {
+
+inline bool on_card(const at::Tensor& tensor) { return tensor.defined() && tensor.device().type() == kType; }
+
+inline at::Tensor shaped_like(const at::Tensor& like, c10::Storage storage, c10::DispatchKey key) {
+  at::Tensor made = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key), like.dtype());
+  made.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
+  if (like.is_conj()) made._set_conj(true);
+  if (like.is_neg()) made._set_neg(true);
+  return made;
+}
+
+inline c10::Storage host_storage(const c10::Storage& card) {
+  auto release = [](void* owner) { c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(owner)); };
+  c10::DataPtr alias(card.mutable_data(), c10::Storage(card).unsafeReleaseStorageImpl(), release, c10::kCPU);
+  return {c10::Storage::use_byte_size_t(), card.nbytes(), std::move(alias), c10::GetCPUAllocator(), true};
+}
+
+inline void check_not_freed(const at::Tensor& tensor) {
+  TORCH_CHECK(at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                               tensor.storage_offset()) <= tensor.storage().nbytes(),
+              "A tensor of shape ", tensor.sizes(), " was used after its storage was freed or shrunk.");
+}
+
+class HostCall {
+ public:
+  HostCall(const c10::OperatorHandle& op, torch::jit::Stack& stack)
+      : op_(op), name_(op.schema().name()), stack_(stack), copying_(name_ == "aten::copy_") {}
+
+  void run() {
+    const auto& formals = op_.schema().arguments();
+    c10::IValue* arguments = stack_.data() + stack_.size() - formals.size();
+    for (size_t i = 0; i < formals.size(); ++i) {
+      const auto* alias = formals[i].alias_info();
+      arguments[i] = to_host(arguments[i], alias && alias->isWrite());
+    }
+    TORCH_CHECK(device_, name_, " reached the simulator with no device argument.");
+    device_ = resolve(device_->index());
+    check(arguments);
+    for (size_t i = 0; i < formals.size(); ++i) {
+      if (formals[i].name() != "generator") continue;
+      arguments[i] = host_generator(arguments[i].toOptional<at::Generator>(), *device_);
+    }
+    op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack_);
+    carry_writes_back();
+    for (auto result = stack_.end() - op_.schema().returns().size(); result != stack_.end(); ++result) {
+      *result = to_card(*result);
+    }
+  }
+
+ private:
+  struct Argument {
+    at::Tensor original, host;
+    bool written, is_index;
+  };
+  struct Memory {
+    c10::Storage card, host;
+  };
+
+  c10::IValue to_host(const c10::IValue& value, bool written, bool is_index = false) {
+    if (value.isTensor()) return to_host(value.toTensor(), written, is_index);
+    if (value.isDevice() && value.toDevice().type() == kType) {
+      device_ = value.toDevice();
+      return c10::Device(c10::kCPU);
+    }
+    if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
+    c10::impl::GenericList list = value.toList().copy();
+    for (size_t i = 0; i < list.size(); ++i) list.set(i, to_host(list.get(i), written, !value.isTensorList()));
+    return list;
+  }
+
+  at::Tensor to_host(const at::Tensor& tensor, bool written, bool is_index) {
+    if (!tensor.defined()) return tensor;
+    at::Tensor host = tensor;
+    if (on_card(tensor)) {
+      if (device_ && !copying_ && *device_ != tensor.device()) {
+        enforce(limits::two_cards, two_devices(name_, *device_, tensor.device()));
+      }
+      device_ = tensor.device();
+      if (name_ != "aten::resize_") check_not_freed(tensor);
+      auto* memory = find(&Memory::card, tensor.storage());
+      if (!memory) memory = &memories_.emplace_back(Memory{tensor.storage(), host_storage(tensor.storage())});
+      host = shaped_like(tensor, memory->host, c10::DispatchKey::CPU);
+      for (const Argument& earlier : arguments_) {  // Kernels compare identities, as in x.add_(x).
+        if (earlier.original.is_same(tensor)) host = earlier.host;
+      }
+    }
+    arguments_.push_back({tensor, host, written, is_index});
+    return host;
+  }
+
+  Memory* find(c10::Storage Memory::*side, const c10::Storage& storage) {
+    for (Memory& memory : memories_) {
+      if ((memory.*side).unsafeGetStorageImpl() == storage.unsafeGetStorageImpl()) return &memory;
+    }
+    return nullptr;
+  }
+
+  void check(const c10::IValue* arguments) {
+    count_op(name_);
+    if (!copying_ || arguments_[0].host.dtype() != arguments_[1].host.dtype()) {
+      for (const Argument& argument : arguments_) {
+        if (on_card(argument.original)) check_kernel_dtype(argument.host.scalar_type(), name_);
+      }
+    }
+    if (copying_) {
+      if (!on_card(arguments_[0].original)) return flush();
+      return check_copy_to_card(arguments_[1].original, arguments[0].toTensor().scalar_type());
+    }
+    bool dynamic = has_data_dependent_shape(name_);
+    for (const Argument& argument : arguments_) {
+      dynamic |= argument.is_index && argument.host.scalar_type() == c10::kBool;
+      if (!on_card(argument.original) && !argument.is_index) {
+        check_host_argument(argument.original, argument.written, *device_, name_);
+      }
+    }
+    if (dynamic) enforce(limits::dynamic_shape, name_);
+    if (name_ == "aten::_local_scalar_dense" || name_ == "aten::equal") flush();
+  }
+
+  void carry_writes_back() {
+    for (Memory& memory : memories_) {
+      if (memory.host.data() == memory.card.data()) continue;
+      memory.card.set_data_ptr_noswap(adopt(memory.host, memory.card.device()));
+      memory.card.set_nbytes(memory.host.nbytes());
+    }
+    for (const auto& [original, host, written, is_index] : arguments_) {
+      if (!written || !on_card(original)) continue;
+      if (!find(&Memory::host, host.storage())) {  // A few kernels swap their output's storage.
+        original.unsafeGetTensorImpl()->set_storage_keep_dtype(card_storage(host.storage()));
+      }
+      if (host.sizes() != original.sizes() || host.strides() != original.strides() ||
+          host.storage_offset() != original.storage_offset()) {
+        original.unsafeGetTensorImpl()->set_sizes_and_strides(host.sizes(), host.strides(), host.storage_offset());
+      }
+      if (name_ != "aten::resize_") narrow(host, name_, copying_ && arguments_[1].original.is_cpu());
+    }
+  }
+
+  c10::Storage card_storage(const c10::Storage& host) {
+    if (Memory* known = find(&Memory::host, host)) return known->card;
+    c10::Storage card(c10::Storage::use_byte_size_t(), host.nbytes(), adopt(host, *device_), allocator(), true);
+    return memories_.emplace_back(Memory{card, host}).card;
+  }
+
+  c10::IValue to_card(const c10::IValue& value) {
+    if (value.isTensorList()) {
+      c10::List<at::Tensor> list;
+      for (const at::Tensor& tensor : value.toTensorVector()) list.push_back(to_card(tensor).toTensor());
+      return list;
+    }
+    if (!value.isTensor() || !value.toTensor().defined()) return value;
+    at::Tensor host = value.toTensor();
+    for (const Argument& argument : arguments_) {
+      if (argument.host.is_same(host)) return argument.original;
+    }
+    TORCH_CHECK_NOT_IMPLEMENTED(host.layout() == c10::kStrided && !host.is_quantized() && !host.is_nested(), name_,
+                                " makes a sparse, nested or quantised tensor, which this device does not support.");
+    if (host._is_zerotensor()) host = host.new_zeros(host.sizes());
+    check_dtype(host.scalar_type());
+    check_kernel_dtype(host.scalar_type(), name_);
+    narrow(host, name_);
+    return shaped_like(host, card_storage(host.storage()), c10::DispatchKey::PrivateUse1);
+  }
+
+  const c10::OperatorHandle& op_;
+  const std::string& name_;
+  torch::jit::Stack& stack_;
+  const bool copying_;
+  std::optional<c10::Device> device_;
+  c10::SmallVector<Argument, 4> arguments_;
+  c10::SmallVector<Memory, 4> memories_;
+};
+
+inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                           c10::autocast_dispatch_keyset);
+  HostCall(op, *stack).run();
+}
+
+// The CPU's view kernels only rearrange metadata, so they serve device tensors as they are.
+inline void run_on_metadata(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  check_dtype(stack->back().toTensor().scalar_type());
+}
+
+}  // namespace sim

@@ -1,0 +1,134 @@
+// Device memory is host memory that is labelled with a card, counted and capped.
+#pragma once
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/Storage.h>
+
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "state.h"
+
+namespace sim {
+
+struct Usage {
+  std::atomic<int64_t> allocated{0}, peak{0}, allocations{0};
+};
+inline Usage usage[kMaxDevices];
+
+class Block {
+ public:
+  Block(c10::Device device, size_t size) : usage_(usage[device.index()]), bytes_((size + 511) / 512 * 512) {
+    const int64_t held = usage_.allocated;
+    if (bytes_ < 0 || bytes_ > settings.memory - held) {
+      enforce(limits::out_of_memory,
+              c10::str(size, " bytes on ", device, ", with ", held, " of ", settings.memory, " in use"));
+    }
+    const int64_t now = usage_.allocated += bytes_;
+    if (now > usage_.peak) usage_.peak = now;
+    ++usage_.allocations;
+  }
+  ~Block() { usage_.allocated -= bytes_; }
+
+  // Counts host memory against a card, and keeps its owner alive.
+  static c10::DataPtr label(std::unique_ptr<Block> block, c10::Storage host, c10::Device device) {
+    void* data = host.mutable_data();
+    block->host_ = std::move(host);
+    return {data, block.release(), [](void* context) { delete static_cast<Block*>(context); }, device};
+  }
+
+ private:
+  Usage& usage_;
+  int64_t bytes_;
+  c10::Storage host_;
+};
+
+inline c10::DataPtr adopt(c10::Storage host, c10::Device device) {
+  auto block = std::make_unique<Block>(device, host.nbytes());
+  return Block::label(std::move(block), std::move(host), device);
+}
+
+inline c10::DataPtr allocate_on(c10::Device device, size_t size) {
+  auto block = std::make_unique<Block>(device, size);  // First, so that the cap fails before the host does.
+  return Block::label(std::move(block), {c10::Storage::use_byte_size_t(), size, c10::GetCPUAllocator()}, device);
+}
+
+#if TORCH_VERSION_MINOR >= 9
+using AllocatorBase = c10::DeviceAllocator;
+#else
+using AllocatorBase = c10::Allocator;
+#endif
+
+struct Allocator final : AllocatorBase {
+  c10::DataPtr allocate(size_t size) override { return allocate_on(resolve(-1), size); }
+  void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
+
+#if TORCH_VERSION_MINOR >= 9
+  bool initialized() override { return sim::initialized; }
+  void emptyCache(c10::MempoolId_t) override {
+    TORCH_CHECK(!settings.pools_memory, c10::get_privateuse1_backend(), " has no cache to empty.");
+  }
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  void resetAccumulatedStats(c10::DeviceIndex index) override { usage[resolve(index).index()].allocations = 0; }
+  void resetPeakStats(c10::DeviceIndex index) override {
+    Usage& card = usage[resolve(index).index()];
+    card.peak = card.allocated.load();
+  }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    const Usage& card = usage[resolve(index).index()];
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0].current = card.allocated;
+    stats.allocated_bytes[0].peak = card.peak;
+    stats.reserved_bytes[0] = stats.active_bytes[0] = stats.allocated_bytes[0];
+    return stats;
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) {  // Virtual from torch 2.10 on.
+    TORCH_CHECK(!settings.pools_memory, "This device does not answer torch.accelerator's query. Use torch.",
+                c10::get_privateuse1_backend(), ".mem_get_info().");
+    return {settings.memory - usage[resolve(index).index()].allocated, settings.memory};
+  }
+#endif
+};
+
+// Singletons are leaked, because tensors may outlive this library's static destructors.
+inline Allocator* allocator() {
+  static auto* instance = new Allocator;
+  return instance;
+}
+
+class PinnedAllocator final : public c10::Allocator {
+ public:
+  static PinnedAllocator& get() {
+    static auto* instance = new PinnedAllocator;
+    return *instance;
+  }
+  c10::DataPtr allocate(size_t size) override {
+    enforce(limits::pin_memory);
+    if (settings.pinning_takes_card || in_bad_fork || !settings.device_count) take_card();
+    auto* host = new c10::DataPtr(c10::GetCPUAllocator()->allocate(size ? size : 1));
+    std::lock_guard<std::mutex> lock(mutex_);
+    sizes_[static_cast<const char*>(host->get())] = size ? size : 1;
+    return {host->get(), host, release, c10::kCPU};
+  }
+  void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
+  bool owns(const void* data) {
+    const auto* address = static_cast<const char*>(data);
+    std::lock_guard<std::mutex> lock(mutex_);
+    auto after = sizes_.upper_bound(address);
+    return after != sizes_.begin() && (--after, address < after->first + after->second);
+  }
+
+ private:
+  static void release(void* context) {
+    std::unique_ptr<c10::DataPtr> host(static_cast<c10::DataPtr*>(context));
+    if (in_bad_fork) return;  // The fork may have caught another thread holding the lock.
+    std::lock_guard<std::mutex> lock(get().mutex_);
+    get().sizes_.erase(static_cast<const char*>(host->get()));
+  }
+  std::mutex mutex_;
+  std::map<const char*, size_t> sizes_;
+};
+
+}  // namespace sim

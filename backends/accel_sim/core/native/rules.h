@@ -1,0 +1,84 @@
+// The kinds of limit that concern single ops.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <limits>
+
+#include "state.h"
+
+namespace sim {
+
+constexpr int64_t kLongestGraph = 200000;
+
+inline void check_dtype(c10::ScalarType dtype) {
+  if (c10::isComplexType(dtype)) enforce(limits::complex);
+  if (c10::isFloat8Type(dtype)) enforce(limits::float8);
+  if (dtype == c10::kHalf) enforce(limits::float16);
+  if (dtype == c10::kDouble && limits::float64.answer == Limit::kRefused) enforce(limits::float64);
+}
+
+// A card with this limit stores and copies bfloat16, but no kernel takes it.
+inline void check_kernel_dtype(c10::ScalarType dtype, const std::string& op) {
+  if (dtype == c10::kBFloat16) enforce(limits::bfloat16, op);
+}
+
+inline bool is_narrowed(c10::ScalarType dtype) {
+  return (limits::float64 && dtype == c10::kDouble) || (limits::int64 && dtype == c10::kLong);
+}
+
+inline bool exceeds_int32(const at::Tensor& host) {
+  using Limits = std::numeric_limits<int32_t>;
+  return host.numel() && (host.max().item<int64_t>() > Limits::max() || host.min().item<int64_t>() < Limits::min());
+}
+
+// Leaves 32 bits of each value in a tensor that goes on reporting a 64-bit dtype.
+inline void narrow(const at::Tensor& host, const std::string& op, bool copied_from_host = false) {
+  const bool real = host.scalar_type() == c10::kDouble;
+  if (!real && host.scalar_type() != c10::kLong) return;
+  const Limit& integers = copied_from_host && limits::int64_copy.answer == Limit::kSilent ? limits::int64_copy
+                                                                                          : limits::int64;
+  const Limit& limit = real ? limits::float64 : integers;
+  if (!limit || (!real && !exceeds_int32(host))) return;
+  at::Tensor distinct = host;
+  for (int64_t dim = 0; dim < host.dim(); ++dim) {
+    if (host.stride(dim) == 0 && host.size(dim) > 1) distinct = distinct.narrow(dim, 0, 1);
+  }
+  distinct.copy_(distinct.to(real ? c10::kFloat : c10::kInt));
+  enforce(limit, op);
+}
+
+inline void check_copy_to_card(const at::Tensor& source, c10::ScalarType dtype) {
+  if (limits::int64_copy.answer != Limit::kRefused || !source.is_cpu()) return;
+  if (dtype == c10::kLong && source.scalar_type() == c10::kLong && exceeds_int32(source)) enforce(limits::int64_copy);
+}
+
+inline std::string two_devices(const std::string& op, c10::Device first, c10::Device second) {
+  return c10::str(op, " found at least two devices, ", first, " and ", second);
+}
+
+inline void check_host_argument(const at::Tensor& host, bool written, c10::Device device, const std::string& op) {
+  if (!limits::host_operand || (host.dim() == 0 && !written)) return;
+  if (limits::host_operand.answer == Limit::kRefused) {
+    return enforce(limits::host_operand, two_devices(op, device, host.device()));
+  }
+  // A silent copy to the card cannot serve as an output.
+  TORCH_CHECK(!written, "Expected all tensors to be on one device, but ", two_devices(op, device, host.device()),
+              ". Move the tensor with .to(device).");
+  enforce(limits::host_operand, op);
+}
+
+inline bool is_one_of(const std::string& name, std::initializer_list<const char*> names) {
+  return std::any_of(names.begin(), names.end(), [&](const char* other) { return name == other; });
+}
+
+inline bool has_data_dependent_shape(const std::string& op) {
+  return is_one_of(op, {"aten::nonzero", "aten::masked_select", "aten::_unique", "aten::_unique2", "aten::unique_dim",
+                        "aten::unique_consecutive", "aten::unique_dim_consecutive"});
+}
+
+inline void count_op(const std::string& op) {
+  if (limits::unmarked_step && ++queued_ops == kLongestGraph) enforce(limits::unmarked_step, op);
+}
+
+}  // namespace sim

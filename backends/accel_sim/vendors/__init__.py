@@ -1,0 +1,1 @@
+"""One package for each vendor, whose ``VENDOR`` describes it. They are found by listing this folder."""

@@ -1,0 +1,13 @@
+"""A simulated torch_npu 2.13."""
+
+import torch
+
+from accel_sim.vendors.ascend.machine import machine as _machine
+from torch_npu import npu, optim
+from torch_npu._attention import npu_fusion_attention
+from torch_npu._fused import npu_rms_norm, npu_rotary_mul, npu_swiglu
+
+__version__ = torch.__version__.partition("+")[0]
+__all__ = ["npu", "npu_fusion_attention", "npu_rms_norm", "npu_rotary_mul", "npu_swiglu", "optim"]
+
+_machine.install(npu)

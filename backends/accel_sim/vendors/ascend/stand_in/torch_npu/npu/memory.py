@@ -1,0 +1,1 @@
+from accel_sim.core.device.memory import *  # noqa: F403

@@ -1,0 +1,1 @@
+from accel_sim.core.device.random import *  # noqa: F403

@@ -1,0 +1,1 @@
+from accel_sim.core.device.streams import *  # noqa: F403

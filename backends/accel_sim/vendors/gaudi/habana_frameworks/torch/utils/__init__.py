@@ -1,1 +1,0 @@
-from habana_frameworks.torch.utils import experimental, internal  # noqa: F401

@@ -1,0 +1,36 @@
+"""Device graphs, which only lazy mode can capture (py/hpu/graphs.py). The simulator captures none."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from accel_sim.vendors.gaudi.machine import machine
+
+
+def _refuse(*arguments: Any, **options: Any) -> NoReturn:
+    if machine.lazy:
+        raise NotImplementedError("Gaudi has HPUGraph, but the simulator does not model it.")
+    raise RuntimeError("HPUGraph class is available in lazy mode only.")
+
+
+def _wrap_function(func: Any, *arguments: Any, **options: Any) -> Any:
+    """The graph is made by the first call that does not bypass it."""
+
+    def forward(*inputs: Any, bypass_hpu_graphs: bool = False, **keywords: Any) -> Any:
+        return func(*inputs, **keywords) if bypass_hpu_graphs else _refuse()
+
+    return forward
+
+
+def _wrap_module(module: Any, *arguments: Any, **options: Any) -> Any:
+    module.forward = _wrap_function(module.forward)
+    return module
+
+
+NAMES = {
+    **{name: type(name, (), {"__init__": _refuse}) for name in ("HPUGraph", "ModuleCacher", "graph")},
+    "make_graphed_callables": _refuse,
+    "wrap_in_hpu_graph": _wrap_module,
+    "wrap_in_hpu_graph_func": _wrap_function,
+    "is_current_stream_capturing": lambda: False,
+}
