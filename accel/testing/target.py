@@ -10,15 +10,12 @@ from collections.abc import Callable
 
 import accel
 from accel import children
-from accel_sim.config import why_cannot_simulate
+from accel_sim.config import Setup, find_setup, process_variables, why_cannot_simulate
 
 _COUNT_SECONDS = 300
 # An outer job's or backend's settings must not leak into the children.
 _OUTER = (
     "ACCEL_BACKEND",
-    "ACCEL_SIMULATE_ANNOUNCED",
-    "PT_HPU_LAZY_MODE",
-    "HLS_MODULE_ID",
     "DS_ACCELERATOR",
     "RANK",
     "LOCAL_RANK",
@@ -36,8 +33,6 @@ _OUTER = (
     "PYTEST_XDIST_",
     "PYTEST_ADDOPTS",
 )
-_CHIPS = {"hpu": ("hpu", "gaudi1", "gaudi2", "gaudi3"), "npu": ("npu", "ascend910a", "ascend910b")}
-_LAZY = "-lazy"
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -49,32 +44,29 @@ class Target:
     hardware: bool = False
 
     @property
-    def _chip(self) -> str:
-        return self.backend.removesuffix(_LAZY)
+    def _setup(self) -> Setup:
+        """A name that the simulator does not know is a backend's."""
+        return find_setup(self.backend) or Setup("", self.backend, {})
 
     @property
-    def _backend_name(self) -> str:
-        return next((name for name, chips in _CHIPS.items() if self._chip in chips), self.backend)
-
-    @property
-    def _simulated(self) -> bool:
-        return self._backend_name in _CHIPS and not self.hardware
+    def _simulated_chip(self) -> str:
+        return "" if self.hardware else self._setup.chip
 
     def why_not_here(self) -> str | None:
         """Why the test must be skipped, if this machine cannot provide the cards that it asks for."""
         if self.backend == "cpu":
             return None
-        if self._simulated:
-            return why_cannot_simulate(self._chip)
-        if (count := _count_cards(self._backend_name)) >= self.ranks:
+        if self._simulated_chip:
+            return why_cannot_simulate(self._simulated_chip)
+        if (count := _count_cards(self._setup.device_type)) >= self.ranks:
             return None
         return f"needs {self.ranks} {self.backend} device(s), and this machine has {count}"
 
     def environment(self, rank: int, port: int) -> dict[str, str]:
-        variables = {name: value for name, value in os.environ.items() if not name.startswith(_OUTER)}
-        variables.update(ACCEL_BACKEND=self._backend_name, ACCEL_SIMULATE=self._chip if self._simulated else "")
-        if self._chip in _CHIPS["hpu"]:
-            variables["PT_HPU_LAZY_MODE"] = str(int(self.backend.endswith(_LAZY)))
+        outer = (*_OUTER, *process_variables())
+        variables = {name: value for name, value in os.environ.items() if not name.startswith(outer)}
+        variables.update(ACCEL_BACKEND=self._setup.device_type, ACCEL_SIMULATE=self._simulated_chip)
+        variables.update(self._setup.variables)
         if self.strict:
             variables["ACCEL_SIMULATE_STRICT"] = "1"
         if self.ranks > 1:

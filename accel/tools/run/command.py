@@ -109,16 +109,17 @@ def _mention_other_python(program: str) -> None:
 
 
 def _variables(options: argparse.Namespace) -> dict[str, str]:
-    from accel_sim.config import CHIPS
+    from accel_sim.config import chip_names
 
     plugins = [backend for backend in registry.backends() if type(backend) not in registry.BUILT_IN]
     variables = {SWITCH: "1", PLUGIN_PACKAGES: " ".join(plugin.package or "" for plugin in plugins)}
     if options.simulate is not None:
-        if (chip := options.simulate.lower()) not in CHIPS:
-            hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(chip, CHIPS, 1))
+        chip, chips = options.simulate.lower(), chip_names()
+        if chip not in chips:
+            hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(chip, chips, 1))
             if chip in ("cpu", "cuda"):
                 hint = f" For the real {chip}, leave the option out and set ACCEL_BACKEND={chip}."
-            raise ArgumentError(f"--simulate {options.simulate} is not a chip. Use {', '.join(sorted(CHIPS))}.{hint}")
+            raise ArgumentError(f"--simulate {options.simulate} is not a chip. Use {', '.join(chips)}.{hint}")
         variables["ACCEL_SIMULATE"] = chip
     # A package run with -m is the user's even if it is installed, unless it is a launcher.
     main = [options.words[0].partition(".")[0]] if options.module else []
