@@ -17,6 +17,7 @@ _COLLECTIVES = "`py/distributed/hccl/process_group_hccl_base.cpp`"
 _COLLECTIVE_TYPES = "`backend/helpers/collective_utils.cpp`"
 _DTYPES = "`backend/helpers/tensor_utils.cpp`"
 _FUSED_ADAM = "`hpu_ops/backend/optimizer_adamw_gen.cpp`"
+_GUARD = "`backend/habana_device/HPUGuardImpl.h`"
 _HCCL = "`py/distributed/hccl/__init__.py`"
 _INT64 = "`common/lazy/utils.cpp`, `common/eager/utils.cpp`"
 _INT64_COPY = "`habana_kernels/lazy_kernels.cpp`"
@@ -34,13 +35,13 @@ LIMITS: Limits = {
         Silent("the host tensor is copied to the card", modes=_LAZY, source="`habana_kernels/lazy_kernels.h`"),
         Refused(source="`habana_eager/ops/eager_op.cpp`"),
     ),
-    Limit.SECOND_INDEX: Refused(source="`backend/habana_device/HPUGuardImpl.h`"),
+    Limit.SECOND_INDEX: Refused(source=_GUARD),
     Limit.FORK: Refused(
         source="`backend/synapse_helpers/device.cpp`", unconfirmed="assumed, as a card has one process"
     ),
     Limit.OUT_OF_MEMORY: Refused("Allocation failed", source="accelerate, `utils/memory.py`"),
     Limit.PIN_WITHOUT_DEVICE: Unsupported(source="`habana_eager/ops/pin_memory.cpp`"),
-    Limit.DATA_PARALLEL: Unsupported(source=_MATRIX),
+    Limit.DATA_PARALLEL: Unsupported(source=_GUARD, unconfirmed="derived, as it needs a second index"),
     Limit.MASK_TOO_SHORT: Refused(error="AssertionError", source=_HCCL),
     Limit.MISSING_CARD: Refused("Device acquire failed", source="`backend/synapse_helpers/device.cpp`"),
     Limit.FLOAT64: Silent("held as float32", source="`habana_eager/ops/copy_from.cpp`"),
