@@ -12,10 +12,14 @@ _MOVED = {
     "accel.metrics": "accel.training.loss_logger",
     "accel.port": "accel.tools",
     "accel.port.run": "accel.tools.run",
+    "accel.port.run.cards": "accel.tools.run.cards",
+    "accel.port.run.streams": "accel.tools.run.streams",
     "accel.port.run.tensors": "accel.tools.run.tensors",
     "accel.ranks": "accel.launch.ranks",
     "accel.runtime": "accel.device.runtime",
     "accel.seeding": "accel.device.seeding",
+    "accel_backends.hpu": "accel_backends.gaudi",
+    "accel_backends.npu": "accel_backends.ascend",
 }
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from accel import sharding
 from accel.errors import ArgumentError, require_int
 from accel.nn.init import InitMethod, gather_and_init
+from accel.nn.model_init import init_model as init_model  # Old pickles look for it here.
 from accel.sharding.assembly import whole_tensors
 from accel.sharding.slices import require_whole
 
