@@ -49,6 +49,7 @@ class Backend:
 
     name: str  # torch's device type.
     collectives: str = "gloo"
+    compiler: str = "inductor"  # Its backend for torch.compile.
     package: str | None = None  # The vendor's module, whose import creates torch.<name>.
     distribution: str | None = None
     device_nodes: tuple[str, ...] = ()  # Glob patterns that prove a card is there.
@@ -389,7 +390,9 @@ class Backend:
         """Returns the ``torch.compile`` backend to use, or None where models must be left as they are."""
         if self.may_have(Limit.COMPILE):
             return None
-        return "aot_eager" if self.may_have(Limit.COMPILE_INDUCTOR) else "inductor"
+        if self.compiler == "inductor" and self.may_have(Limit.COMPILE_INDUCTOR):
+            return "aot_eager"
+        return self.compiler
 
     def prepare_collectives(self, timeout: float) -> None:
         """Called just before the process group starts.

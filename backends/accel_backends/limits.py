@@ -85,7 +85,7 @@ class Limit(enum.Enum):
     RNG_INDEX = "The random state of a device index other than 0"
 
     # Graphs and compilers.
-    COMPILE = "`torch.compile`, with any compiler"
+    COMPILE = "`torch.compile` with any compiler"
     COMPILE_INDUCTOR = "`torch.compile` with `inductor`"
     TORCHSCRIPT = "TorchScript"
     DYNAMIC_SHAPE = "`nonzero`, `unique`, `masked_select` or indexing by a boolean mask"

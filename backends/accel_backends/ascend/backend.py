@@ -6,6 +6,7 @@ import math
 import os
 import re
 import warnings
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from accel_backends.ascend.limits import CHIPS, LIMITS
@@ -37,6 +38,13 @@ class Ascend(Backend):
     other_names = ("ascend",)
     related_packages = ("torchair",)
     cuda_shims = ("transfer_to_npu",)
+    replacements = MappingProxyType(
+        {
+            "npu_fusion_attention": "Use `F.scaled_dot_product_attention`",
+            "npu_rms_norm": "Use `F.rms_norm`",
+            "NpuFusedAdamW": "Use `torch.optim.AdamW`",
+        }
+    )
     finding_code = "AC302"
     mode_variables = ("ASCEND_HOME_PATH", "INF_NAN_MODE_ENABLE")
     status_command = "npu-smi info"

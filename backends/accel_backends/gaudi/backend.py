@@ -25,6 +25,7 @@ class Gaudi(Backend):
     limits = LIMITS
     chips = CHIPS
     collectives = "hccl"
+    compiler = "hpu_backend"
     package = "habana_frameworks.torch"
     distribution = "habana-torch-plugin"
     # /dev/accel is a generic Linux class, so look for cards that Gaudi's driver has claimed.
@@ -39,7 +40,16 @@ class Gaudi(Backend):
     other_names = ("gaudi", "habana")
     related_packages = ("optimum.habana",)
     cuda_shims = ("gpu_migration",)
-    replacements = MappingProxyType({"initialize_distributed_hpu": "Use `accel.init_distributed()`"})
+    replacements = MappingProxyType(
+        {
+            "add_step_closure": "Call the function yourself after `accel.mark_step()`, since eager mode never runs it",
+            "initialize_distributed_hpu": "Use `accel.init_distributed()`",
+            "FusedAdamW": "Use `torch.optim.AdamW`",
+            "FusedClipNorm": "Use `torch.nn.utils.clip_grad_norm_`",
+            "FusedRMSNorm": "Use `F.rms_norm`",
+            "FusedSDPA": "Use `F.scaled_dot_product_attention`",
+        }
+    )
     finding_code = "AC301"
     card_variable = _MODULE_ID
     mode_variables = ("PT_HPU_LAZY_MODE", "PT_ENABLE_INT64_SUPPORT")
@@ -134,7 +144,7 @@ class Gaudi(Backend):
             self._submodule("core").mark_step()
 
     def compile_backend(self) -> str | None:
-        return None if self._lazy else "hpu_backend"  # Lazy mode compiles graphs by itself and refuses dynamo.
+        return None if self._lazy else self.compiler  # Lazy mode compiles graphs by itself and refuses dynamo.
 
     def get_rng_state(self, device: torch.device) -> torch.Tensor:
         return self.module.get_rng_state(0)
