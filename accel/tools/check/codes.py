@@ -1,14 +1,16 @@
 """The codes of findings, and choosing among them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from accel.errors import ArgumentError
+from accel_backends.registry import BUILT_IN
 
 UNUSABLE_FILE = "AC001"  # An error rather than a finding, so it cannot be selected or silenced.
 
+# Code for one vendor other than CUDA. Plugins share a code, so that settings mean the same with or without them.
+VENDOR_CODES = {kind.finding_code: f"{kind().title.lower()}-only" for kind in BUILT_IN} | {"AC304": "vendor-only"}
 CODES = {
+    **VENDOR_CODES,
     "AC002": "bad-suppression",
     "AC101": "cuda-method",
     "AC102": "cuda-device",
@@ -28,8 +30,6 @@ CODES = {
     "AC206": "data-parallel",
     "AC207": "lost-gathered-write",
     "AC208": "inexact-reduction",
-    "AC301": "gaudi-only",
-    "AC302": "ascend-only",
     "AC303": "cuda-only-package",
     "AC401": "float64",
     "AC402": "complex",
@@ -39,10 +39,14 @@ CODES = {
     "AC406": "fused-with-scaler",
     "AC407": "device-generator",
     "AC408": "torchscript",
+    "AC409": "low-precision-dtype",
     "AC501": "dynamic-shape",
     "AC502": "missing-mark-step",
 }
 DEFAULT = ("AC0", "AC1", "AC2", "AC3", "AC4")  # AC5 is about speed, not about whether the script is right.
+# What other vendors refuse does not matter in a branch that only CUDA takes.
+MOOT_ON_CUDA = ("AC203", "AC204", "AC205", "AC206", "AC208", "AC303", "AC4", "AC5")
+IGNORE_GUARDS = ("AC207",)  # Bugs on every backend.
 
 
 def matching(prefix: str) -> frozenset[str]:
@@ -50,18 +54,16 @@ def matching(prefix: str) -> frozenset[str]:
     return frozenset(code for code in CODES if start and code.startswith(start))
 
 
-def expand(prefixes: Iterable[str], where: str) -> frozenset[str]:
-    codes: set[str] = set()
+def validate(prefixes: list[str], where: str) -> list[str]:
     for prefix in prefixes:
         if not matching(prefix):
             raise ArgumentError(f"{where} names {prefix!r}, which is no code. Use one such as AC101, AC1 or ALL.")
-        codes |= matching(prefix)
-    return frozenset(codes)
+    return prefixes
 
 
-def choose(select: Iterable[str], ignore: Iterable[str], start: frozenset[str] = frozenset()) -> frozenset[str]:
+def choose(select: Iterable[str], ignore: Iterable[str] = (), start: frozenset[str] = frozenset()) -> frozenset[str]:
     """Add to and take from ``start``. The longer prefix wins, and ``ignore`` wins a tie."""
     steps = [(prefix, False) for prefix in select] + [(prefix, True) for prefix in ignore]
-    for prefix, ignored in sorted(steps, key=lambda step: (0 if step[0] == "ALL" else len(step[0]), step[1])):
+    for prefix, ignored in sorted(steps, key=lambda step: (len(step[0].removeprefix("ALL")), step[1])):
         start = start - matching(prefix) if ignored else start | matching(prefix)
     return start

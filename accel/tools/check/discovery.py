@@ -1,7 +1,5 @@
 """Which files to check."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
@@ -10,9 +8,9 @@ from pathlib import Path
 from accel.errors import ArgumentError
 from accel.tools.check.settings import Patterns, SettingsFinder
 
-_NEVER = {".git", ".hg", ".svn", ".tox", ".nox", ".eggs", ".ipynb_checkpoints", "__pycache__", "node_modules"}
-_NEVER |= {"site-packages", "dist-packages"}
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_SKIPPED_FOLDERS = {".git", ".hg", ".svn", ".tox", ".nox", ".eggs", ".ipynb_checkpoints", "__pycache__"}
+_SKIPPED_FOLDERS |= {"node_modules", "site-packages", "dist-packages"}
+_VENV_FILES = ("pyvenv.cfg", "conda-meta")
 
 
 def find_files(paths: Iterable[str], finder: SettingsFinder, force_exclude: bool) -> list[Path]:
@@ -22,18 +20,18 @@ def find_files(paths: Iterable[str], finder: SettingsFinder, force_exclude: bool
         path = Path(os.path.abspath(given))
         if not os.path.exists(given):
             raise ArgumentError(f"{given!r} does not exist. Name Python files, or folders that hold them.")
-        folder = path.is_dir()
+        is_folder = path.is_dir()
         exclusions = finder.of(path.parent).exclude
-        if force_exclude and any(patterns.verdict(path, folder) for patterns in exclusions):
+        if force_exclude and any(patterns.matches(path, is_folder) for patterns in exclusions):
             continue
-        for file in _walk(path, path, _outer_gitignores(path), finder) if folder else [path]:
+        for file in _walk(path, path, _outer_gitignores(path), finder) if is_folder else [path]:
             found.setdefault(os.path.realpath(file), file)
     return sorted(found.values())
 
 
 def _walk(root: Path, folder: Path, gitignores: list[Patterns], finder: SettingsFinder) -> Iterator[Path]:
     settings = finder.of(folder)
-    exclusions = [patterns for patterns in settings.exclude if not patterns.verdict(root, True)]
+    exclusions = [patterns for patterns in settings.exclude if not patterns.matches(root, True)]
     gitignores = [*gitignores, *_gitignores_in(folder)]
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
@@ -42,15 +40,17 @@ def _walk(root: Path, folder: Path, gitignores: list[Patterns], finder: Settings
         return
     for entry in entries:
         is_folder, path = entry.is_dir(follow_symlinks=False), Path(entry.path)
-        if not is_folder and not (entry.name.endswith(".py") and (entry.is_file() or not path.exists())):
+        is_script = entry.name.endswith(".py") and (entry.is_file() or not path.exists())  # A broken link is reported.
+        if not is_folder and not is_script:
             continue
-        verdicts = (patterns.verdict(path, is_folder) for patterns in reversed(gitignores))
-        ignored = settings.respect_gitignore and next((verdict for verdict in verdicts if verdict is not None), False)
-        if ignored or any(patterns.verdict(path, is_folder) for patterns in exclusions):
+        # The innermost .gitignore that has a pattern for the path decides.
+        answers = (patterns.matches(path, is_folder) for patterns in reversed(gitignores))
+        ignored = settings.respect_gitignore and next((answer for answer in answers if answer is not None), False)
+        if ignored or any(patterns.matches(path, is_folder) for patterns in exclusions):
             continue
         if not is_folder:
             yield path
-        elif entry.name not in _NEVER and not any(os.path.exists(path / mark) for mark in _ENVIRONMENT_MARKS):
+        elif entry.name not in _SKIPPED_FOLDERS and not any(os.path.exists(path / name) for name in _VENV_FILES):
             yield from _walk(root, path, gitignores, finder)
 
 
@@ -59,7 +59,7 @@ def _outer_gitignores(folder: Path) -> list[Patterns]:
     chain = [folder, *folder.parents]
     top = next((depth for depth, place in enumerate(chain) if os.path.exists(place / ".git")), 0)
     found = [patterns for place in reversed(chain[1 : top + 1]) for patterns in _gitignores_in(place)]
-    return [patterns for patterns in found if not patterns.verdict(folder, True)]
+    return [patterns for patterns in found if not patterns.matches(folder, True)]
 
 
 def _gitignores_in(folder: Path) -> Iterator[Patterns]:

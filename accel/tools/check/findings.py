@@ -1,21 +1,17 @@
 """What rules produce: findings, and the edits that would fix them."""
 
-from __future__ import annotations
-
 import ast
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 DEVICE = "accel.get_device()"
 DEVICE_TYPE = "accel.get_backend().name"
 COLLECTIVES = "accel.get_backend().collectives"
-KEEP = f'keep it under `if {DEVICE_TYPE} == "{{}}":`'
-HOLE = "_kept_"
+PLACEHOLDER = "_kept_"
 
 
 class Replace(NamedTuple):
-    """Put ``code`` in place of an expression. ``HOLE`` in it stands for ``kept``, a part of that expression."""
+    """Put ``code`` in place of an expression. ``PLACEHOLDER`` in it stands for ``kept``, a part of that expression."""
 
     node: ast.expr
     code: str
@@ -48,31 +44,32 @@ class Remove(NamedTuple):
 Edit = Replace | Rename | SetArguments | Remove
 
 
-@dataclass(frozen=True)
-class Fix:
+class Fix(NamedTuple):
+    """Edits that are made together, with the facts that ``Safety`` needs in order to judge them."""
+
     edits: tuple[Edit, ...]
-    # The new code means "this process's card" where the old meant "CUDA's current card".
-    assumes_one_card: bool = False
-    # The old code did not start CUDA, while the new code looks at the cards.
-    looks_earlier: bool = False
-    # It is worth making even in a branch that only CUDA takes.
-    despite_guard: bool = False
+    assumes_one_card: bool = False  # The new code means this process's card, where the old meant CUDA's current one.
+    detects_devices: bool = False  # The new code may detect devices, where the old did not initialise CUDA.
+    ignores_guard: bool = False  # It is worth making even in a branch that only CUDA takes.
 
 
-@dataclass(frozen=True)
-class Match:
-    """A rule's verdict on a node. ``held`` says why a fix that the rule usually offers is missing."""
+class Match(NamedTuple):
+    """What a rule says about a node.
+
+    With an empty ``reason`` it is not reported. ``blocker`` says why ``fix`` must not be made here.
+    """
 
     node: ast.AST
     code: str
     reason: str
-    replacement: str
+    advice: str
     fix: Fix | None = None
-    held: str | None = None
+    blocker: str | None = None
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
+    """A match that is reported. Lines and columns count from 1."""
+
     path: Path
     line: int
     column: int
@@ -80,9 +77,9 @@ class Finding:
     end_column: int
     code: str
     reason: str
-    replacement: str
+    advice: str
     fix: Fix | None = None
-    held: str | None = None
+    blocker: str | None = None
 
 
 class FileError(Exception):
@@ -91,3 +88,8 @@ class FileError(Exception):
     def __init__(self, reason: str, remedy: str, line: int = 1, column: int = 1) -> None:
         super().__init__(reason)
         self.reason, self.remedy, self.line, self.column = reason, remedy, line, column
+
+
+def or_guard_it(advice: str, device_type: str = "cuda") -> str:
+    """Finish advice with the way to keep one vendor's code."""
+    return f'{advice}, or keep it under `if {DEVICE_TYPE} == "{device_type}":`.'

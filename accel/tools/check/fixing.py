@@ -1,10 +1,7 @@
 """Fixing one file in memory: the edits, the imports they need, and the imports they leave unused."""
 
-from __future__ import annotations
-
 import ast
 import sys
-from typing import NamedTuple
 
 from accel.tools.check.analysis import analyse
 from accel.tools.check.findings import Edit, FileError, Finding, Remove
@@ -12,47 +9,42 @@ from accel.tools.check.safety import is_imported, modules_needed, preamble_end
 from accel.tools.check.source import Source
 from accel.tools.check.tree import Tree, bound_name
 
-_ROUNDS = 10
-_REPLACED = ("torch.cuda", "torch.amp", "torch.autocast", "torch.GradScaler", "torch.distributed.Backend")
+_MAX_ROUNDS = 10
+_PRUNED_IMPORTS = ("torch.cuda", "torch.amp", "torch.autocast", "torch.GradScaler", "torch.distributed.Backend")
 
 
-class Fixed(NamedTuple):
-    source: Source
-    applied: int
-    remaining: list[Finding]
+def fix(tree: Tree, findings: list[Finding], selected: frozenset[str]) -> tuple[Source, int, list[Finding]]:
+    """The new source, the number of fixes made, and the findings that are left.
 
-
-def fix(tree: Tree, findings: list[Finding], selected: frozenset[str]) -> Fixed:
-    """Repeat until nothing is left to fix, so that a second run changes nothing."""
+    Repeats until nothing is left to fix, so that a second run changes nothing.
+    """
     from accel.tools.check.rewrite import rewrite
 
     original, count = tree, 0
-    for _ in range(_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         fixes = [finding.fix for finding in findings if finding.fix]
         if not fixes:
-            break
+            return tree.source, count, findings
         edits = list(dict.fromkeys(edit for one in fixes for edit in one.edits))
-        needed = {
-            name for one in fixes for name in modules_needed(one) if not is_imported(tree, name, one.edits[0].node)
-        }
-        changed = _checked(rewrite(tree.source, edits, sorted(needed), _import_line(tree, edits)), original)
+        needed = {(module, one.edits[0].node) for one in fixes for module in modules_needed(one)}
+        missing = sorted({module for module, node in needed if not is_imported(tree, module, node)})
+        changed = _checked(rewrite(tree.source, edits, missing, _import_line(tree, edits)), original)
         if unused := _imports_left_unused(tree, changed):
             changed = _checked(rewrite(changed.source, unused), original)
         tree, count = changed, count + len(fixes)
         findings = analyse(tree, selected)
-    else:
-        raise FileError("The fixes do not settle, so the file was left as it was.", "Please report this as a bug.")
-    return Fixed(tree.source, count, findings)
+    raise FileError("The fixes do not settle, so the file was left as it was.", "Please report this as a bug.")
 
 
 def _checked(source: Source, original: Tree) -> Tree:
+    """Parse the rewritten source, which must compile."""
     try:
         source.check_compiles()
     except FileError as error:
         original.source.check_compiles()  # Some errors, such as a stray `return`, pass the parser.
         reason = f"The fixes would break the file, so it was left as it was. {error.reason}"
         raise FileError(reason, "Please report this as a bug, and make the edits by hand.", error.line) from error
-    return Tree(source)
+    return Tree(source, original.vendors)
 
 
 def _import_line(tree: Tree, edits: list[Edit]) -> int:
@@ -75,17 +67,16 @@ def _imports_left_unused(before: Tree, after: Tree) -> list[Edit]:
         return []
     edits: list[Edit] = []
     quoted = {string.value for string in after.strings}  # In __all__, or as an annotation.
+    no_longer_used = before.names.keys() - after.names.keys() - quoted
     for statement in [*after.nodes[ast.Import], *after.nodes[ast.ImportFrom]]:
-        unused = [
-            alias
-            for alias in statement.names
-            if after.imported(alias).startswith(_REPLACED)
-            if (name := bound_name(alias)) in before.names and name not in after.names and name not in quoted
-        ]
-        if not unused or not isinstance(block := after.parents[statement], (ast.Module, ast.FunctionDef)):
+        prunable = [alias for alias in statement.names if after.imported(alias).startswith(_PRUNED_IMPORTS)]
+        unused = [alias for alias in prunable if bound_name(alias) in no_longer_used]
+        block = after.parents[statement]
+        if not unused or not isinstance(block, (ast.Module, ast.FunctionDef)):
             continue
         if len(unused) < len(statement.names):
-            edits += [] if "#" in after.source.segment(statement) else map(Remove, unused)
+            if "#" not in after.source.segment(statement):
+                edits += map(Remove, unused)
         elif any(not isinstance(other, (ast.Import, ast.ImportFrom)) for other in block.body):
             edits.append(Remove(statement))
     return edits

@@ -1,13 +1,11 @@
 """Applying edits with libcst. This is the only module that imports it."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from accel.errors import require_extra
-from accel.tools.check.findings import HOLE, Edit, FileError, Remove, Rename, Replace, SetArguments
+from accel.tools.check.findings import PLACEHOLDER, Edit, FileError, Remove, Rename, Replace, SetArguments
 from accel.tools.check.source import Source, Span
 
 with require_extra("fix"):
@@ -31,9 +29,8 @@ def rewrite(source: Source, edits: Iterable[Edit], imports: Sequence[str] = (), 
             changed = _with_imports(changed, imports, index)
         before, after = module.code, changed.code
     except (cst.ParserSyntaxError, cst.CSTValidationError, RecursionError) as error:
-        raise FileError(
-            f"libcst cannot rewrite the file: {str(error).splitlines()[0].rstrip('.')}.", _BY_HAND
-        ) from error
+        cause = str(error).splitlines()[0].rstrip(".")
+        raise FileError(f"libcst cannot rewrite the file: {cause}.", _BY_HAND) from error
     if missed := [*rewriter.expressions, *rewriter.removals]:
         raise FileError("libcst and Python disagree on where this code is.", _BY_HAND, missed[0][0], missed[0][1] + 1)
     return source.changed(before, after)
@@ -91,7 +88,7 @@ class _Rewriter(cst.CSTTransformer):
         if isinstance(node, cst.BaseExpression):
             span = self._span(original_node)
             self._rewritten[span] = node
-            # A wrapper such as device_name(...) goes round whatever else is done to the same expression.
+            # A wrapper such as device_name(...) wraps whatever else is done to the same expression.
             for edit in sorted(self.expressions.pop(span, ()), key=lambda one: getattr(one, "kept", None) is one.node):
                 self._rewritten[span] = node = self._apply(edit, node)
         elif isinstance(node, (cst.Import, cst.ImportFrom)) and not isinstance(node.names, cst.ImportStar):
@@ -117,27 +114,26 @@ class _Rewriter(cst.CSTTransformer):
         assert isinstance(edit, Replace)
         new: Any = cst.parse_expression(edit.code)
         if edit.kept is edit.node:
-            return new.visit(_Filler(node))
+            return new.visit(_PlaceholderFiller(node))
         if edit.kept:
-            new = new.visit(_Filler(self._rewritten[self._source.span(edit.kept)]))
+            new = new.visit(_PlaceholderFiller(self._rewritten[self._source.span(edit.kept)]))
         return new.with_changes(lpar=node.lpar, rpar=node.rpar)
 
     def _with_arguments(self, edit: SetArguments, call: cst.Call) -> cst.Call:
-        olds = sorted([*edit.node.args, *(item.value for item in edit.node.keywords)], key=self._source.span)
-        existing = dict(zip(olds, call.args, strict=True))
+        in_order = sorted([*edit.node.args, *(item.value for item in edit.node.keywords)], key=self._source.span)
+        existing = dict(zip(in_order, call.args, strict=True))
         separator = cst.Comma(whitespace_after=cst.SimpleWhitespace(" "))
-        if isinstance(opening := call.whitespace_before_args, cst.ParenthesizedWhitespace):  # One on each line.
-            separator = cst.Comma(
-                whitespace_after=cst.ParenthesizedWhitespace(indent=True, last_line=opening.last_line)
-            )
+        opening = call.whitespace_before_args
+        if isinstance(opening, cst.ParenthesizedWhitespace):  # Each argument has a line of its own.
+            line_break = cst.ParenthesizedWhitespace(indent=True, last_line=opening.last_line)
+            separator = cst.Comma(whitespace_after=line_break)
         arguments = []
         for value, keyword in edit.arguments:
             item = cst.Arg(cst.parse_expression(value)) if isinstance(value, str) else existing[value]
             if keyword and not item.keyword:
                 tight = cst.SimpleWhitespace("")
                 item = item.with_changes(keyword=cst.Name(keyword), equal=cst.AssignEqual(tight, tight))
-            closes = bool(call.args) and not isinstance(value, str) and value is olds[-1]
-            if closes or isinstance(value, str):
+            if isinstance(value, str) or value is in_order[-1]:  # Neither has a separator yet.
                 item = item.with_changes(comma=separator, whitespace_after_arg=cst.SimpleWhitespace(""))
             arguments.append(item)
         if arguments:  # What stood before the closing bracket stays there.
@@ -146,12 +142,12 @@ class _Rewriter(cst.CSTTransformer):
         return call.with_changes(args=arguments)
 
 
-class _Filler(cst.CSTTransformer):
+class _PlaceholderFiller(cst.CSTTransformer):
     def __init__(self, kept: cst.BaseExpression) -> None:
         self._kept = kept
 
     def leave_Name(self, original_node: cst.Name, updated_node: cst.Name) -> cst.BaseExpression:
-        return self._kept if updated_node.value == HOLE else updated_node
+        return self._kept if updated_node.value == PLACEHOLDER else updated_node
 
 
 def _comments_of(statement: Any) -> cst.FlattenSentinel[Any]:

@@ -1,7 +1,5 @@
 """The reasons to hold back a fix that would be right in another place."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator
@@ -9,24 +7,33 @@ from functools import cached_property
 
 from accel.tools.check.findings import Edit, Fix, Match, Remove, Replace, SetArguments
 from accel.tools.check.guards import failure_is_caught, only_on_cuda
-from accel.tools.check.rules.cuda_api import mask_writes
+from accel.tools.check.limits import because, everywhere
 from accel.tools.check.rules.distributed import DATA_PARALLEL
+from accel.tools.check.rules.dtypes import DTYPE_LIMITS
 from accel.tools.check.suppression import DIRECTIVE
 from accel.tools.check.tree import FUNCTIONS, Tree, last_name, position
 
-_SWITCHES = ("torch.cuda.device", "torch.cuda.device_of", "torch.accelerator.device_index", *DATA_PARALLEL)
-_SELECTORS = ("torch.cuda.set_device", "torch.accelerator.set_device_index", "torch.accelerator.set_device_idx")
+_CARD_SWITCHERS = ("torch.cuda.device", "torch.cuda.device_of", "torch.accelerator.device_index", *DATA_PARALLEL)
+_SET_DEVICE = ("torch.cuda.set_device", "torch.accelerator.set_device_index", "torch.accelerator.set_device_idx")
 _SCRIPTERS = ("torch.jit.script", "torch.jit.script_method", "torch.jit.script_if_tracing", "torch.jit.export")
 
 
-def new_code(edit: Edit) -> str:
+def _new_code(edit: Edit) -> str:
     if isinstance(edit, SetArguments):
         return " ".join(item.value for item in edit.arguments if isinstance(item.value, str))
     return edit.code if isinstance(edit, Replace) else ""
 
 
+def _drops_code(edit: Edit) -> bool:
+    """Whether old code goes, with any comments inside it. A removed ``if`` leaves its comments behind."""
+    if isinstance(edit, SetArguments):
+        kept = sum(not isinstance(item.value, str) for item in edit.arguments)
+        return kept < len(edit.node.args) + len(edit.node.keywords)
+    return isinstance(edit, (Replace, Remove)) and not isinstance(edit.node, ast.If)
+
+
 def modules_needed(fix: Fix) -> set[str]:
-    return set(re.findall(r"\b(accel|torch)\.", " ".join(map(new_code, fix.edits))))
+    return set(re.findall(r"\b(accel|torch)\.", " ".join(map(_new_code, fix.edits))))
 
 
 def is_imported(tree: Tree, module: str, node: ast.AST) -> bool:
@@ -47,15 +54,17 @@ def preamble_end(tree: Tree) -> int:
 
 
 class Safety:
+    """Judges the fixes of one file. Each reason completes "Not fixed: ..."."""
+
     def __init__(self, tree: Tree, matches: list[Match]) -> None:
         self._tree, self._matches = tree, matches
 
-    def objection(self, match: Match) -> str | None:
-        return next(self._objections(match.node, match.fix), None) if match.fix else None
+    def blocker(self, match: Match) -> str | None:
+        return next(self._blockers(match.node, match.fix), None) if match.fix else None
 
-    def _objections(self, node: ast.AST, fix: Fix) -> Iterator[str]:
+    def _blockers(self, node: ast.AST, fix: Fix) -> Iterator[str]:
         tree, modules = self._tree, modules_needed(fix)
-        if not fix.despite_guard and only_on_cuda(tree, node):
+        if not fix.ignores_guard and only_on_cuda(tree, node):
             yield "only CUDA takes this branch, so port its condition first"
         if "accel" in modules and failure_is_caught(tree, node, {"RuntimeError", "AssertionError"}):
             yield "its failure is caught, which may be how the script looks for CUDA"
@@ -65,14 +74,18 @@ class Safety:
             yield "TorchScript cannot call accel"
         if fix.assumes_one_card and self._changes_card:
             yield "this file changes CUDA's current card in a way that accel does not follow"
-        if fix.looks_earlier and any(not self._precedes(write, node) for write in self._mask_writes):
-            yield "it might look at the cards before the script sets CUDA_VISIBLE_DEVICES"
+        for variable, write in self._mask_writes if fix.detects_devices else ():
+            if not self._precedes(write, node):
+                yield f"it might look at the cards before the script sets {variable}"
         for module in sorted(modules):
-            yield from self._name_objections(module, node)
+            yield from self._name_blockers(module, node)
         for edit in fix.edits:
-            yield from self._layout_objections(edit)
+            for dtype in DTYPE_LIMITS.keys() & re.findall(r"\btorch\.(\w+)", _new_code(edit)):
+                if reason := because(tree, DTYPE_LIMITS[dtype], only_if=everywhere):
+                    yield f"it would write `torch.{dtype}`. {reason.removesuffix('.')}"
+            yield from self._layout_blockers(edit)
 
-    def _name_objections(self, module: str, node: ast.AST) -> Iterator[str]:
+    def _name_blockers(self, module: str, node: ast.AST) -> Iterator[str]:
         tree = self._tree
         bindings = tree.bindings(module, node)
         others = [one for one in bindings if not (isinstance(one, ast.alias) and tree.imported(one) == module)]
@@ -87,39 +100,31 @@ class Safety:
         if module == "accel" and tree.source.path.with_name("accel.py").exists():
             yield "the accel.py beside this file would be imported in place of accel"
 
-    def _layout_objections(self, edit: Edit) -> Iterator[str]:
+    def _layout_blockers(self, edit: Edit) -> Iterator[str]:
         source, node = self._tree.source, edit.node
         line, column, end_line, end_column = source.span(node)
-        if isinstance(edit, Remove):
-            if any(DIRECTIVE.search(text) for text in source.lines[line - 1 : end_line]):
-                yield "a part of it is marked to be ignored"
-            if not isinstance(node, ast.If) and "#" in source.segment(node):
-                yield "a comment inside it would be lost"
-            return
-        if (string := self._tree.outermost_fstring(node)) and not self._can_edit_within(string, edit):
+        if isinstance(edit, Remove) and any(map(DIRECTIVE.search, source.lines[line - 1 : end_line])):
+            yield "a part of it is marked to be ignored"
+        string = self._tree.outermost_fstring(node)
+        if string and not self._can_edit_within(string, edit):
             yield "it is inside an f-string"
-        if isinstance(edit, SetArguments):
-            kept = sum(not isinstance(item.value, str) for item in edit.arguments)
-            loses = kept < len(edit.node.args) + len(edit.node.keywords)
-        else:
-            loses = isinstance(edit, Replace)
-        if loses and line != end_line and "#" in source.segment(node):
+        if _drops_code(edit) and line != end_line and "#" in source.segment(node):
             yield "a comment inside it would be lost"
         if isinstance(edit, Replace):
             neighbours = source.lines[line - 1][:column][-1:] + source.lines[end_line - 1][end_column:][:1]
             if re.search(r"\w", neighbours):
                 yield "it has no space between it and a keyword"
-            if edit.kept and not self._is_where_ast_says(edit.kept):
+            if edit.kept and not self._has_true_position(edit.kept):
                 yield "its f-string is split up"
 
     def _can_edit_within(self, string: ast.JoinedStr, edit: Edit) -> bool:
         text = self._tree.source.segment(string)
         # Before Python 3.12 a field cannot hold its string's own quotes, and `{x=}` prints its own source.
-        quotes = set(re.findall("['\"]", new_code(edit)))
+        quotes = set(re.findall("['\"]", _new_code(edit)))
         plain = "\n" not in text and not quotes.intersection(text) and not re.search(r"=\s*[}!:]", text)
-        return plain and self._is_where_ast_says(edit.node)
+        return plain and self._has_true_position(edit.node)
 
-    def _is_where_ast_says(self, node: ast.AST) -> bool:
+    def _has_true_position(self, node: ast.AST) -> bool:
         """Before Python 3.12, positions inside f-strings can be wrong."""
         try:
             return ast.dump(ast.parse(f"({self._tree.source.segment(node)})", mode="eval").body) == ast.dump(node)
@@ -127,22 +132,32 @@ class Safety:
             return False
 
     def _precedes(self, write: ast.AST, node: ast.AST) -> bool:
+        """Whether ``write`` comes first, and at the top level or in the same function."""
         home = self._tree.function_of(write)
         return position(write) < position(node) and home in (None, self._tree.function_of(node))
 
     @cached_property
-    def _mask_writes(self) -> list[ast.AST]:
-        return list(mask_writes(self._tree))
+    def _mask_writes(self) -> list[tuple[str, ast.AST]]:
+        """Wherever ``CUDA_VISIBLE_DEVICES``, or another vendor's mask, may be set."""
+        tree, masks = self._tree, self._tree.vendors.masks
+        writes: list[tuple[str, ast.AST]] = [(name, item) for name in masks for item in tree.keywords.get(name, ())]
+        for string in (string for string in tree.strings if string.value in masks):
+            parent = tree.parents[string]
+            is_indexed = isinstance(parent, ast.Subscript) and isinstance(parent.ctx, ast.Load)
+            if not (is_indexed or isinstance(parent, ast.Compare) or last_name(parent) in ("get", "getenv")):
+                writes.append((string.value, string))
+        return writes
 
     @cached_property
     def _changes_card(self) -> bool:
+        """Whether the file will still change CUDA's current card behind accel's back once it is fixed."""
         tree = self._tree
-        if any(tree.uses(*_SWITCHES)) or "torch.cuda" in tree.starred:
+        if any(tree.uses(*_CARD_SWITCHERS)) or "torch.cuda" in tree.starred:
             return True
-        selectors = {*tree.uses(*_SELECTORS), *(method for method, _ in tree.method_calls("set_device"))}
-        selectors -= {*tree.uses("accel.set_device", "torch.npu.set_device", "torch.hpu.set_device")}
+        selectors = {*tree.uses(*_SET_DEVICE), *(method for method, _ in tree.method_calls("set_device"))}
+        selectors -= {*tree.uses("accel.set_device", *(f"torch.{one.name}.set_device" for one in tree.vendors.others))}
         for match in self._matches:
-            if match.node in selectors and match.fix and not self.objection(match):
+            if match.node in selectors and match.fix and not self.blocker(match):
                 selectors.remove(match.node)
         return bool(selectors)
 

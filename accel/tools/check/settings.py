@@ -1,13 +1,11 @@
 """``[tool.accel.check]`` in ``pyproject.toml``."""
 
-from __future__ import annotations
-
 import difflib
 import sys
+from argparse import Namespace
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pathspec import GitIgnoreSpec
 
@@ -28,48 +26,37 @@ class Patterns:
     def __init__(self, root: Path, lines: Iterable[str], where: str) -> None:
         self._root = root
         try:
-            self._spec = GitIgnoreSpec.from_lines(
-                line.removeprefix(".") if line[:2] == "./" else line for line in lines
-            )
+            self._spec = GitIgnoreSpec.from_lines(line[1:] if line.startswith("./") else line for line in lines)
         except ValueError as error:
             raise ArgumentError(f"{where} has a bad pattern ({error}). Write it as in .gitignore.") from error
 
-    def verdict(self, path: Path, folder: bool = False) -> bool | None:
+    def matches(self, path: Path, folder: bool = False) -> bool | None:
         """True if the path is matched, False if a ``!`` pattern takes it back, and None if none applies."""
         if path == self._root or not path.is_relative_to(self._root):
             return None
         return self._spec.check_file(path.relative_to(self._root).as_posix() + ("/" if folder else "")).include
 
 
-@dataclass(frozen=True)
-class Overrides:
-    """The command line's word, which beats any file's."""
-
-    select: list[str] | None
-    extend_select: list[str]
-    ignore: list[str]
-    exclude: Patterns
-    respect_gitignore: bool | None
-
-
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     selected: frozenset[str]
     exclude: tuple[Patterns, ...]
     per_file_ignores: tuple[tuple[Patterns, frozenset[str]], ...]
     respect_gitignore: bool
 
     def codes_for(self, path: Path) -> frozenset[str]:
-        return self.selected.difference(
-            *(ignored for patterns, ignored in self.per_file_ignores if patterns.verdict(path))
-        )
+        ignored = [listed for patterns, listed in self.per_file_ignores if patterns.matches(path)]
+        return self.selected.difference(*ignored)
 
 
 class SettingsFinder:
-    """A folder's settings are those of the nearest ``pyproject.toml`` that has the table."""
+    """A folder's settings are those of the nearest ``pyproject.toml`` that has the table. Options override them."""
 
-    def __init__(self, overrides: Overrides) -> None:
-        self._overrides = overrides
+    def __init__(self, options: Namespace) -> None:
+        self._options = options
+        codes.validate(options.select, "--select")
+        codes.validate(options.extend_select, "--extend-select")
+        codes.validate(options.ignore, "--ignore")
+        self._exclude = Patterns(Path.cwd(), options.exclude, "--exclude")
         self._known: dict[Path, Settings] = {}
 
     def of(self, folder: Path) -> Settings:
@@ -86,28 +73,28 @@ class SettingsFinder:
                 close = difflib.get_close_matches(key, _KEYS, 1)
                 advice = f"Did you mean {close[0]!r}?" if close else f"The settings are {', '.join(_KEYS)}."
                 raise ArgumentError(f"{file}: [tool.accel.check] has no setting {key!r}. {advice}")
-        lists = {key: _strings(table.get(key, []), f"{file}: {key}") for key in _KEYS[:4]}
-        for key in _KEYS[:3]:
-            codes.expand(lists[key], f"{file}: {key}")
-        given = self._overrides
-        chosen = [*(lists["select"] if "select" in table else codes.DEFAULT), *lists["extend-select"]]
-        selected = codes.choose(chosen, lists["ignore"]) if given.select is None else frozenset()
-        selected = codes.choose([*(given.select or ()), *given.extend_select], given.ignore, selected)
+        options = self._options
+        select, extend, ignore = (_codes(table.get(key, []), f"{file}: {key}") for key in _KEYS[:3])
+        from_file = codes.choose([*(select if "select" in table else codes.DEFAULT), *extend], ignore)
+        start = frozenset() if options.select else from_file
+        selected = codes.choose([*options.select, *options.extend_select], options.ignore, start)
 
-        per_file, respect = table.get("per-file-ignores", {}), table.get("respect-gitignore", True)
-        where = f"{file}: per-file-ignores"
-        if not isinstance(per_file, dict):
-            raise ArgumentError(f'{where} must be a table such as {{ "tests/*" = ["AC1"] }}, but is {per_file!r}.')
+        where = f"{file}: exclude"
+        exclude = Patterns(file.parent, _strings(table.get("exclude", []), where), where)
+        respect = table.get("respect-gitignore", True)
         if not isinstance(respect, bool):
             raise ArgumentError(f"{file}: respect-gitignore must be true or false, but is {respect!r}.")
+        if options.respect_gitignore is not None:
+            respect = options.respect_gitignore
+
+        per_file, where = table.get("per-file-ignores", {}), f"{file}: per-file-ignores"
+        if not isinstance(per_file, dict):
+            raise ArgumentError(f'{where} must be a table such as {{ "tests/*" = ["AC1"] }}, but is {per_file!r}.')
         ignores = tuple(
-            (Patterns(file.parent, [pattern], where), codes.expand(_strings(value, where), where))
+            (Patterns(file.parent, [pattern], where), codes.choose(_codes(value, where)))
             for pattern, value in per_file.items()
         )
-        exclude = Patterns(file.parent, lists["exclude"], f"{file}: exclude"), given.exclude
-        return Settings(
-            selected, exclude, ignores, respect if given.respect_gitignore is None else given.respect_gitignore
-        )
+        return Settings(selected, (exclude, self._exclude), ignores, respect)
 
 
 def _read_table(file: Path) -> dict[str, Any] | None:
@@ -122,7 +109,8 @@ def _read_table(file: Path) -> dict[str, Any] | None:
             if key == "check" and (stray := [name for name in table if name in _KEYS]):
                 raise ArgumentError(f"{file}: {stray[0]} is under [tool.accel]. Move it to [tool.accel.check].")
             return None
-        if not isinstance(table := table[key], dict):
+        table = table[key]
+        if not isinstance(table, dict):
             raise ArgumentError(f"{file}: {key} must be a table, as in [tool.accel.check], but is {table!r}.")
     return table
 
@@ -131,3 +119,7 @@ def _strings(value: Any, where: str) -> list[str]:
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
         raise ArgumentError(f"{where} must be a list of strings, but is {value!r}.")
     return value
+
+
+def _codes(value: Any, where: str) -> list[str]:
+    return codes.validate(_strings(value, where), where)

@@ -1,11 +1,10 @@
-"""A file's bytes as text with plain line ends, and the way back."""
+"""Reading a file as text with plain line ends, and writing it back with its own encoding and line ends."""
 
 from __future__ import annotations
 
 import ast
 import contextlib
 import difflib
-import io
 import os
 import re
 import stat
@@ -23,23 +22,19 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # str.splitlines also sp
 Span = tuple[int, int, int, int]
 
 
-def split_lines(text: str) -> list[str]:
-    return _LINE.findall(text)
-
-
 class Source:
     def __init__(self, path: Path, data: bytes) -> None:
         self.path, self.data = path, data
         try:
-            head = io.BytesIO(data[:4096].replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
-            # Only a declaration matters here. Bad bytes are reported below, with their line.
-            self.encoding, _ = tokenize.detect_encoding(lambda: _ascii_only(head.readline()))
-            self.written = data.decode(self.encoding)
+            # Bad bytes would stop the search for a `# coding:` line. They are reported below, with their own line.
+            head = data[:4096].decode(errors="ignore").encode().splitlines(keepends=True)
+            self.encoding, _ = tokenize.detect_encoding(iter(head).__next__)
+            self.raw_text = data.decode(self.encoding)
         except (SyntaxError, UnicodeError, LookupError) as error:
             line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
             remedy = "Save it as UTF-8, or declare its encoding in a `# coding:` line."
             raise FileError(f"The file cannot be decoded: {error}.", remedy, line) from error
-        self.text = self.written.replace("\r\n", "\n").replace("\r", "\n")
+        self.text = self.raw_text.replace("\r\n", "\n").replace("\r", "\n")
 
     @classmethod
     def read(cls, path: Path) -> Source:
@@ -90,25 +85,26 @@ class Source:
 
     def changed(self, before: str, after: str) -> Source:
         """Carry the change from ``before``, libcst's rendering of this file, to ``after`` over to the real bytes."""
-        written = split_lines(self.written)
+        raw_lines = _LINE.findall(self.raw_text)
         old, new = before.removesuffix("\n").split("\n"), after.removesuffix("\n").split("\n")
-        if len(old) != len(written) or self.written.encode(self.encoding) != self.data:
+        if len(old) != len(raw_lines) or self.raw_text.encode(self.encoding) != self.data:
             raise FileError("The file cannot be rewritten without other changes.", "Make the edits by hand.")
-        ends = [line[len(line.rstrip("\r\n")) :] for line in written]
-        unended = not ends[-1]
-        if unended:
+        ends = [line[len(line.rstrip("\r\n")) :] for line in raw_lines]
+        lacks_last_newline = not ends[-1]
+        if lacks_last_newline:
             ends[-1] = ends[-2] if len(ends) > 1 else "\n"
-            written[-1] += ends[-1]
+            raw_lines[-1] += ends[-1]
         result: list[str] = []
         for kind, start, stop, new_start, new_stop in difflib.SequenceMatcher(None, old, new).get_opcodes():
             if kind == "equal":
-                result += written[start:stop]
+                result += raw_lines[start:stop]
                 continue
             added = new[new_start:new_stop]
             for index, line in enumerate(added):
-                twin = max(start, stop - len(added) + index)  # Lines are gained at the top, by the import.
-                result.append(line + ends[min(twin, len(ends) - 1)])
-        if unended:
+                # Take the ending of the line that it replaces. Pair them from the bottom, as imports are added above.
+                replaced = max(start, stop - len(added) + index)
+                result.append(line + ends[min(replaced, len(ends) - 1)])
+        if lacks_last_newline:
             result[-1] = result[-1].rstrip("\r\n")
         return Source(self.path, "".join(result).encode(self.encoding))
 
@@ -126,8 +122,3 @@ class Source:
         except OSError as error:
             remedy = "Check the folder's permissions and free space, or use --diff."
             raise FileError(f"The file cannot be written: {os.strerror(error.errno or 0)}.", remedy) from error
-
-
-def _ascii_only(line: bytes) -> bytes:
-    mark = b"\xef\xbb\xbf" if line.startswith(b"\xef\xbb\xbf") else b""
-    return mark + line.decode("ascii", errors="ignore").encode()

@@ -1,7 +1,5 @@
 """``# accel: ignore[AC101]`` and ``# accel: ignore-file`` comments."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import re

@@ -1,38 +1,36 @@
 """A parsed file, indexed in one walk, and what its names refer to."""
 
-from __future__ import annotations
-
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 from accel.tools.check.source import Source
+from accel.tools.check.vendors import Vendors
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _FIELDS_WITHOUT_NODES = {"ctx", "op", "ops", "id", "attr", "arg", "kind", "type_comment", "conversion", "level"}
-_BINDING_FIELDS = {
-    "FunctionDef": "name",
-    "AsyncFunctionDef": "name",
-    "ClassDef": "name",
-    "ExceptHandler": "name",
-    "MatchAs": "name",
-    "MatchStar": "name",
-    "MatchMapping": "rest",
-    "arg": "arg",
-}
-# `amp = torch.cuda.amp` is followed like an import.
-MODULES = {"torch", "torch.cuda", "torch.cuda.amp", "torch.amp", "torch.distributed", "torch.npu", "torch.hpu"}
-_ROOTS = {"torch", "torch_npu", "habana_frameworks", "deepspeed", "accel"}
-_STARRED = {"torch": {"cuda", "device", "autocast"}, "torch.cuda.amp": {"autocast", "GradScaler"}}
-_fields: dict[type, tuple[str, ...]] = {}
+# The nodes, other than names and imports, that bind a name, and the field that holds it.
+_BINDING_FIELDS = dict.fromkeys(("FunctionDef", "AsyncFunctionDef", "ClassDef", "ExceptHandler"), "name")
+_BINDING_FIELDS |= {"MatchAs": "name", "MatchStar": "name", "MatchMapping": "rest", "arg": "arg"}
+# `amp = torch.cuda.amp` is followed like an import, and so is an assignment of any vendor's module.
+_ALIASED_MODULES = {"torch", "torch.cuda.amp", "torch.amp", "torch.distributed"}
+_STAR_EXPORTS = {"torch": {"cuda", "device", "autocast"}, "torch.cuda.amp": {"autocast", "GradScaler"}}
+_child_fields: dict[type, tuple[str, ...]] = {}
 
 
 class Tree:
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    """What a rule is given.
+
+    Find code by its dotted name with ``uses``, ``calls`` and ``under``, which follow imports and aliases, or by its
+    spelling with ``method_calls``, ``attributes``, ``keywords``, ``names`` and ``strings``. Avoid walking the module.
+    """
+
+    def __init__(self, source: Source, vendors: Vendors) -> None:
+        self.source, self.vendors = source, vendors
+        self._aliased_modules = {*_ALIASED_MODULES, *(f"torch.{name}" for name in vendors.accelerators)}
         self.module = source.parse()
         self.parents: dict[ast.AST, Any] = {}
         self.nodes: dict[type, list[Any]] = defaultdict(list)
@@ -55,8 +53,8 @@ class Tree:
             nodes[kind].append(node)
             if kind in leaves:
                 continue
-            if (fields := _fields.get(kind)) is None:
-                fields = _fields[kind] = tuple(name for name in kind._fields if name not in _FIELDS_WITHOUT_NODES)
+            if (fields := _child_fields.get(kind)) is None:
+                fields = _child_fields[kind] = tuple(name for name in kind._fields if name not in _FIELDS_WITHOUT_NODES)
             for field in fields:
                 value = getattr(node, field)
                 if type(value) is list:
@@ -77,7 +75,7 @@ class Tree:
             found[bound_name(alias)].append(alias)
         return found
 
-    # Structure.
+    # The shape of the tree.
 
     def ancestry(self, node: ast.AST) -> Iterator[tuple[Any, Any]]:
         """Pairs of child and parent, from ``node`` up to the module."""
@@ -86,8 +84,19 @@ class Tree:
             node = parent
 
     def call_of(self, node: ast.AST) -> ast.Call | None:
+        """The call whose function is ``node``."""
         parent = self.parents.get(node)
         return parent if isinstance(parent, ast.Call) and parent.func is node else None
+
+    def receiving_call(self, node: ast.AST) -> ast.Call | None:
+        """The call that takes ``node`` as an argument, by position or by keyword."""
+        parent = self.parents[node]
+        call = self.parents[parent] if isinstance(parent, ast.keyword) else parent
+        return call if isinstance(call, ast.Call) and call.func is not node else None
+
+    def stores_to(self, attribute: str) -> list[ast.Attribute]:
+        """Wherever an attribute of this name is assigned or deleted, on any object."""
+        return [node for node in self.attributes[attribute] if not isinstance(node.ctx, ast.Load)]
 
     def method_calls(self, *names: str) -> Iterator[tuple[ast.Attribute, ast.Call]]:
         for name in names:
@@ -99,11 +108,9 @@ class Tree:
         """The function whose call runs ``node``, or None if importing the file runs it."""
         return next((scope for scope in self.scopes(node) if isinstance(scope, FUNCTIONS)), None)
 
-    def in_annotation(self, node: ast.AST) -> bool:
-        return any(
-            child is getattr(parent, "annotation", None) or child is getattr(parent, "returns", None)
-            for child, parent in self.ancestry(node)
-        )
+    def is_within(self, node: ast.AST, *fields: str) -> bool:
+        """Whether the node is part of one of these fields of an ancestor, such as the ``"test"`` of an ``if``."""
+        return any(child is getattr(parent, field, None) for child, parent in self.ancestry(node) for field in fields)
 
     def texts_listed_with(self, node: ast.AST) -> set[str]:
         """The strings of the list, tuple or set that holds ``node``."""
@@ -113,14 +120,16 @@ class Tree:
         strings = [parent for _, parent in self.ancestry(node) if isinstance(parent, ast.JoinedStr)]
         return strings[-1] if strings else None
 
-    def claim(self, *nodes: ast.AST) -> None:
-        self.claimed.update(part for node in nodes for part in ast.walk(node))
+    def claim(self, *nodes: ast.AST | None) -> None:
+        """Keep later rules from reporting these nodes, or their parts, again."""
+        self.claimed.update(part for node in nodes if node for part in ast.walk(node))
 
-    # Names.
+    # Scopes, and what names refer to.
 
     def scopes(self, node: ast.AST) -> Iterator[Any]:
         """The scopes around a node, innermost first. Defaults and decorators belong to the scope outside."""
-        walrus = isinstance(owner := self.parents.get(node), ast.NamedExpr) and owner.target is node
+        owner = self.parents.get(node)
+        walrus = isinstance(owner, ast.NamedExpr) and owner.target is node  # It binds outside a comprehension.
         outermost_iterable = None
         for child, parent in self.ancestry(node):
             if isinstance(parent, ast.comprehension) and child is parent.iter:
@@ -159,14 +168,16 @@ class Tree:
                 return found[scope]
         return []
 
-    def loads(self, binding: ast.AST, name: str) -> list[ast.Name]:
-        nodes = self.names.get(name, ())
-        return [node for node in nodes if isinstance(node.ctx, ast.Load) and binding in self.bindings(name, node)]
-
     def assigned(self, target: ast.AST) -> ast.expr | None:
         """The value of the plain assignment whose target this is."""
         parent = self.parents[target]
         return parent.value if isinstance(parent, (ast.Assign, ast.AnnAssign, ast.NamedExpr)) else None
+
+    def values_of(self, node: ast.expr | None) -> list[ast.expr | None]:
+        """All that is assigned to a variable, with None for any other binding. Other expressions give themselves."""
+        if not isinstance(node, ast.Name):
+            return [node]
+        return [self.assigned(binding) for binding in self.bindings(node.id, node)] or [None]
 
     def imported(self, alias: ast.alias) -> str:
         """The dotted name of what an import binds. Relative ones start with a dot."""
@@ -176,11 +187,12 @@ class Tree:
         return alias.name if alias.asname else bound_name(alias)
 
     def _meaning(self, binding: ast.AST, depth: int) -> str | None:
+        """The dotted name that an import, or an assignment of a module, binds."""
         if isinstance(binding, ast.alias):
             return self.imported(binding)
         value = self.assigned(binding) if isinstance(binding, ast.Name) and depth < 3 else None
         dotted = self.resolve(value, depth + 1) if value else None
-        return dotted if dotted in MODULES else None
+        return dotted if dotted in self._aliased_modules else None
 
     def _real_bindings(self, name: ast.Name) -> list[Any]:
         """Without the `torch = None` that follows a failed import."""
@@ -218,10 +230,11 @@ class Tree:
     def _unbound_meaning(self, name: str) -> str | None:
         if name == "torch":  # From a star import.
             return name
-        return next((f"{module}.{name}" for module in self.starred if name in _STARRED.get(module, ())), None)
+        return next((f"{module}.{name}" for module in self.starred if name in _STAR_EXPORTS.get(module, ())), None)
 
     @cached_property
     def starred(self) -> dict[str, ast.alias]:
+        """The modules of ``from module import *``."""
         return {self.imported(alias).removesuffix(".*"): alias for alias in self._definitions.get("*", ())}
 
     @cached_property
@@ -238,8 +251,9 @@ class Tree:
     @cached_property
     def references(self) -> dict[str, list[ast.expr]]:
         """Each whole dotted expression that leads into torch, a vendor's package, DeepSpeed or accel, by its name."""
-        aliases = [alias for alias in self.nodes[ast.alias] if self.imported(alias).partition(".")[0] in _ROOTS]
-        starred = [name for module in self.starred for name in _STARRED.get(module, ())]
+        roots = {"torch", "deepspeed", "accel", *self.vendors.modules}
+        aliases = [alias for alias in self.nodes[ast.alias] if self.imported(alias).partition(".")[0] in roots]
+        starred = [name for module in self.starred for name in _STAR_EXPORTS.get(module, ())]
         pending = list({"torch", *map(bound_name, aliases), *starred})
         found = defaultdict(list)
         for name in pending:
@@ -247,13 +261,12 @@ class Tree:
             for node in self.names.get(name, ()):
                 while isinstance(parent := self.parents[node], ast.Attribute):
                     node = parent
-                if not (dotted := self.resolve(node)) or (
-                    isinstance(node, ast.Name) and type(node.ctx) is not ast.Load
-                ):
+                dotted = self.resolve(node)
+                if not dotted or (isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)):
                     continue
-                targets = parent.targets if dotted in MODULES and isinstance(parent, ast.Assign) else []
+                targets = parent.targets if dotted in self._aliased_modules and isinstance(parent, ast.Assign) else []
                 if len(targets) == 1 and isinstance(targets[0], ast.Name):
-                    pending += {targets[0].id}.difference(pending)
+                    pending += {targets[0].id}.difference(pending)  # An alias, whose own uses are followed in turn.
                 else:
                     found[dotted].append(node)
         return dict(found)
@@ -264,6 +277,9 @@ class Tree:
 
     def calls(self, *names: str) -> Iterator[ast.Call]:
         return filter(None, map(self.call_of, self.uses(*names)))
+
+    def is_call(self, node: ast.AST | None, *names: str) -> TypeGuard[ast.Call]:
+        return isinstance(node, ast.Call) and self.resolve(node.func) in names
 
     def under(self, *modules: str) -> Iterator[tuple[str, ast.expr]]:
         """References to these modules and to what is in them."""
@@ -294,10 +310,27 @@ def last_name(node: ast.AST | None) -> str:
         return last_name(node.func)
     if isinstance(node, ast.Subscript):
         return text_of(node.slice) or last_name(node.value)
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+    return getattr(node, "id", "") or getattr(node, "attr", "")
+
+
+def names_in(*nodes: ast.AST) -> set[str]:
+    """The ``last_name`` of every part of these expressions."""
+    return {last_name(part) for node in nodes for part in ast.walk(node)}
+
+
+def elements(node: ast.expr | None) -> list[Any]:
+    """The members of a tuple, list or set. Anything else is its own only member."""
+    return getattr(node, "elts", [node])
+
+
+def short_source(node: ast.AST, otherwise: str) -> str:
+    """The node as code for a message, or ``otherwise`` if that is too long."""
+    text = ast.unparse(node)
+    return text if len(text) <= 60 and "\n" not in text else otherwise
 
 
 def text_of(node: ast.AST | None) -> str:
+    """The value of a string literal. Empty for anything else."""
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
 
 
@@ -311,5 +344,11 @@ def argument(call: ast.Call, keyword: str, index: int | None = None) -> ast.expr
     return next((item.value for item in call.keywords if item.arg == keyword), None)
 
 
+def omits(call: ast.Call, keyword: str, index: int | None = None) -> bool:
+    """Whether the call is sure not to pass this argument."""
+    return argument(call, keyword, index) is None and not unpacks(call)
+
+
 def unpacks(call: ast.Call) -> bool:
+    """Whether the call has ``*args`` or ``**kwargs``."""
     return any(isinstance(item, ast.Starred) for item in call.args) or any(not item.arg for item in call.keywords)

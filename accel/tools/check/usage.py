@@ -1,7 +1,5 @@
 """What the code around a value does with it, which tells a device from a word that happens to be "cuda"."""
 
-from __future__ import annotations
-
 import ast
 import enum
 import re
@@ -10,40 +8,32 @@ from typing import Any, NamedTuple
 from accel.tools.check.tree import FUNCTIONS, Tree, argument, last_name, text_of
 
 _DEVICE_WORDS = {"device", "devices", "dev", "devs", "accelerator"}
-_OTHER_WORDS = {"path", "dir", "folder", "file", "filename", "label", "key", "prefix", "suffix", "tag", "msg"}
-_OTHER_WORDS |= {"message", "help", "title", "description"}
+_TEXT_WORDS = {"path", "dir", "folder", "file", "filename", "label", "key", "prefix", "suffix", "tag", "msg"}
+_TEXT_WORDS |= {"message", "help", "title", "description"}
 _FACTORIES = re.compile(
     r"torch\.(\w+_like|\w+_window|zeros|ones|empty|empty_strided|full|eye|tensor|as_tensor|asarray|scalar_tensor|"
     r"rand|randn|randint|randperm|normal|arange|linspace|logspace|tri[lu]_indices|sparse_\w+_tensor|nn\.[A-Z]\w+)"
 )
 _MOVERS = {"to", "to_empty", "new_tensor", "new_zeros", "new_ones", "new_empty", "new_full"}
-# Functions that take a device, or a collective library, by position.
-_POSITIONS = {
-    "torch.load": (1, "map_location"),
-    "torch.jit.load": (1, "map_location"),
-    "torch.set_default_device": (0, "device"),
-    "torch.Generator": (0, "device"),
-    "torch.cuda.set_device": (0, "device"),
-    "accel.set_device": (0, "device"),
-    "torch.distributed.init_device_mesh": (0, "device"),
-    "torch.distributed.device_mesh.init_device_mesh": (0, "device"),
-    "torch.distributed.device_mesh.DeviceMesh": (0, "device"),
-    "torch.distributed.DeviceMesh": (0, "device"),
-    "torch.is_autocast_enabled": (0, "device_type"),
-    "torch.get_autocast_dtype": (0, "device_type"),
-    "torch.set_autocast_dtype": (0, "device_type"),
-    "torch.get_device_module": (0, "device_type"),
-    "torch.distributed.init_process_group": (0, "backend"),
+_MESHES = ("init_device_mesh", "DeviceMesh", "device_mesh.init_device_mesh", "device_mesh.DeviceMesh")
+_SELECTORS = ("torch.set_default_device", "torch.cuda.set_device", "accel.set_device")
+_AUTOCAST_STATE = ("torch.is_autocast_enabled", "torch.get_autocast_dtype", "torch.set_autocast_dtype")
+# Functions that take a device or a collective library by position, each with that position and the parameter's name.
+_POSITIONAL = {
+    **dict.fromkeys(("torch.load", "torch.jit.load"), (1, "map_location")),
+    **dict.fromkeys((*_SELECTORS, "torch.Generator"), (0, "device")),
+    **{f"torch.distributed.{name}": (0, "device") for name in _MESHES},
+    **dict.fromkeys((*_AUTOCAST_STATE, "torch.get_device_module"), (0, "device_type")),
+    **dict.fromkeys(("torch.distributed.init_process_group", "deepspeed.init_distributed"), (0, "backend")),
     "torch.distributed.new_group": (2, "backend"),
-    "deepspeed.init_distributed": (0, "backend"),
 }
 _LOOKUPS = {"get", "getenv", "pop", "setdefault", "getattr", "setattr"}
-_ABOUT_A_VENDOR = {"register", "impl", "is", "has", "available", "supports", "supported", "requires", "check"}
-_OPTIONS = {"add_argument", "add_option", "option", "DEFINE_string"}
+_QUERY_WORDS = {"register", "impl", "is", "has", "available", "supports", "supported", "requires", "check"}
+_OPTION_DEFINERS = {"add_argument", "add_option", "option", "DEFINE_string"}
 
 
 class Role(enum.Enum):
-    PLACES = enum.auto()  # A tensor or module goes there, at once.
+    PLACEMENT = enum.auto()  # A tensor or module goes there, at once.
     STORED = enum.auto()  # Assigned, returned or passed on.
     COMPARED = enum.auto()
     TEXT = enum.auto()  # A key, a message, a docstring, an annotation or part of a longer string.
@@ -57,12 +47,13 @@ class Usage(NamedTuple):
 
 
 def words(name: str) -> list[str]:
+    """Split a name in snake case or camel case."""
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
 def names_device(name: str) -> bool:
     parts = words(name)
-    return name == "map_location" or (not _DEVICE_WORDS.isdisjoint(parts) and parts[-1] not in _OTHER_WORDS)
+    return name == "map_location" or (not _DEVICE_WORDS.isdisjoint(parts) and parts[-1] not in _TEXT_WORDS)
 
 
 def is_factory(tree: Tree, call: ast.Call) -> bool:
@@ -70,6 +61,7 @@ def is_factory(tree: Tree, call: ast.Call) -> bool:
 
 
 def usage_of(tree: Tree, node: ast.expr) -> Usage:
+    """Follow a value out through lists, dictionaries, ``or`` and ``if``-``else`` to what receives it."""
     listed = False
     for child, parent in tree.ancestry(node):
         if isinstance(parent, (ast.List, ast.Tuple, ast.Set)):
@@ -82,7 +74,7 @@ def usage_of(tree: Tree, node: ast.expr) -> Usage:
             key = text_of(parent.keys[parent.values.index(child)])
             if names_device(key) or "backend" in words(key):
                 return Usage(Role.STORED, key, parent, listed)
-            # Elsewhere a dictionary is a table of what goes with which vendor.
+            # Any other dictionary, unless it maps devices, is taken for a lookup table by vendor.
             outer = usage_of(tree, parent)
             return outer if outer.name in ("device_map", "map_location") else Usage(Role.TEXT)
         elif not isinstance(parent, ast.BoolOp) and not (isinstance(parent, ast.IfExp) and child is not parent.test):
@@ -91,6 +83,7 @@ def usage_of(tree: Tree, node: ast.expr) -> Usage:
 
 
 def _unpacked_target(tree: Tree, child: ast.expr, values: Any) -> ast.expr | None:
+    """The ``b`` that receives ``y`` in ``a, b = x, y``."""
     statement = tree.parents[values]
     if isinstance(statement, ast.Assign) and isinstance(targets := statement.targets[0], ast.Tuple):
         return targets.elts[values.elts.index(child)] if len(targets.elts) == len(values.elts) else None
@@ -124,7 +117,7 @@ def _received(tree: Tree, child: Any, parent: Any) -> Usage:
 
 def _passed_by_name(tree: Tree, keyword: str, call: ast.Call) -> Usage:
     if keyword == "device" and (last_name(call) in _MOVERS or is_factory(tree, call)):
-        return Usage(Role.PLACES, keyword, call)
+        return Usage(Role.PLACEMENT, keyword, call)
     if keyword in ("default", "choices", "const"):
         flags = " ".join(map(text_of, [*call.args, argument(call, "dest")])).strip()
         return Usage(Role.STORED, flags or usage_of(tree, call).name, call)
@@ -134,13 +127,13 @@ def _passed_by_name(tree: Tree, keyword: str, call: ast.Call) -> Usage:
 def _passed_by_position(tree: Tree, index: int, call: ast.Call) -> Usage:
     function = last_name(call)
     if index == 0 and function in ("to", "to_empty") and isinstance(call.func, ast.Attribute):
-        return Usage(Role.PLACES, "device", call)
+        return Usage(Role.PLACEMENT, "device", call)
     if function == "startswith":
         return Usage(Role.COMPARED, holder=call)
-    place, name = _POSITIONS.get(tree.resolve(call.func) or "", (None, ""))
+    place, name = _POSITIONAL.get(tree.resolve(call.func) or "", (None, ""))
     if index == place:
         return Usage(Role.STORED, name, call)
-    if index and function in _LOOKUPS | _OPTIONS:
+    if index and function in _LOOKUPS | _OPTION_DEFINERS:
         return Usage(Role.STORED, text_of(call.args[index - 1]), call)
     if isinstance(call.func, ast.Name):
         for definition in tree.bindings(function, call):
@@ -148,32 +141,29 @@ def _passed_by_position(tree: Tree, index: int, call: ast.Call) -> Usage:
                 parameters = [*definition.args.posonlyargs, *definition.args.args]
                 if index < len(parameters):
                     return Usage(Role.STORED, parameters[index].arg, parameters[index])
-    speaks = re.search(r"print|^log|^(info|debug|warn|warning|error|write|format|join|open|Path)$|Error$", function)
-    return Usage(Role.TEXT) if speaks else Usage(Role.STORED, holder=call)
+    takes_text = re.search(r"print|^log|^(info|debug|warn|warning|error|write|format|join|open|Path)$|Error$", function)
+    return Usage(Role.TEXT) if takes_text else Usage(Role.STORED, holder=call)
 
 
 def later_uses(tree: Tree, usage: Usage) -> list[ast.expr]:
     """Where the variable or attribute that received a value is read."""
     if isinstance(usage.holder, (ast.Name, ast.arg)):
-        return [*tree.loads(usage.holder, usage.name)]
+        loads = [node for node in tree.names.get(usage.name, ()) if isinstance(node.ctx, ast.Load)]
+        return [node for node in loads if usage.holder in tree.bindings(usage.name, node)]
     if isinstance(usage.holder, ast.Attribute):
         return [node for node in tree.attributes[usage.name] if isinstance(node.ctx, ast.Load)]
     return []
 
 
 def serves_as_device(tree: Tree, usage: Usage) -> bool:
-    if usage.role is Role.PLACES or names_device(usage.name):
+    """Whether the value goes to a name like "device", at once or from its variable."""
+    if names_device(usage.name):
         return True
-    for node in later_uses(tree, usage):
-        later = usage_of(tree, node)
-        if later.role is Role.PLACES or later.name in ("device", "map_location"):
-            return True
-        if isinstance(later.holder, ast.Call) and tree.resolve(later.holder.func) == "torch.device":
-            return True
-    return False
+    later = [usage_of(tree, node) for node in later_uses(tree, usage)]  # A placement's name is "device" too.
+    return any(use.name in ("device", "map_location") or tree.is_call(use.holder, "torch.device") for use in later)
 
 
-def compared_with(tree: Tree, comparison: Any) -> list[ast.expr]:
+def operands(tree: Tree, comparison: Any) -> list[ast.expr]:
     """The operands of a comparison, of ``startswith`` or of a ``case``."""
     if isinstance(comparison, ast.Compare):
         return [comparison.left, *comparison.comparators]
@@ -186,18 +176,15 @@ def compared_with(tree: Tree, comparison: Any) -> list[ast.expr]:
 def _asks_or_registers(tree: Tree, node: ast.expr, usage: Usage) -> bool:
     if isinstance(usage.holder, ast.Call) and usage.name in ("device_type", "device_types"):
         return True
-    return any(
-        child is getattr(parent, "test", None)
-        or (isinstance(parent, ast.Call) and not _ABOUT_A_VENDOR.isdisjoint(words(last_name(parent))))
-        for child, parent in tree.ancestry(node)
-    )
+    callers = [last_name(parent) for _, parent in tree.ancestry(node) if isinstance(parent, ast.Call)]
+    return tree.is_within(node, "test") or any(_QUERY_WORDS.intersection(words(name)) for name in callers)
 
 
-def why_not_replaceable(tree: Tree, node: ast.expr, usage: Usage) -> str | None:
+def label_reason(tree: Tree, node: ast.expr, usage: Usage) -> str | None:
     """Why a vendor's name here may be a label for that vendor, rather than a choice of what to run on."""
     if usage.listed:
         return "it is one of a list"
-    if usage.role is Role.PLACES:
+    if usage.role is Role.PLACEMENT:
         return None
     if {"cuda", "gpu", "nccl", "nvidia"}.intersection(words(usage.name)):
         return f"`{usage.name}` may be meant to name CUDA itself"
@@ -208,16 +195,16 @@ def why_not_replaceable(tree: Tree, node: ast.expr, usage: Usage) -> str | None:
         return "the function may register or ask something for CUDA alone"
     statement = next(parent for _, parent in tree.ancestry(node) if isinstance(parent, (ast.stmt, ast.arguments)))
     declaration = usage.holder if isinstance(usage.holder, ast.arg) else statement
-    if not isinstance(declaration, FUNCTIONS):
-        for part in ast.walk(declaration):
-            if (getattr(part, "arg", "") or text_of(part) or last_name(part)) in ("choices", "Choice", "Literal"):
-                return "the value must be one of a list of choices"
+    names = {getattr(part, "arg", "") or text_of(part) or last_name(part) for part in ast.walk(declaration)}
+    if names & {"choices", "Choice", "Literal"} and not isinstance(declaration, FUNCTIONS):
+        return "the value must be one of a list of choices"
     for later in later_uses(tree, usage):
-        if isinstance(parent := tree.parents[later], ast.Attribute) and parent.attr == "type":
+        parent = tree.parents[later]
+        if isinstance(parent, ast.Attribute) and parent.attr == "type":
             later = parent
         found = usage_of(tree, later)
         if found.role is Role.COMPARED:
-            others = [other for other in compared_with(tree, found.holder) if other is not later]
+            others = [other for other in operands(tree, found.holder) if other is not later]
             if not all(isinstance(other, (ast.Constant, ast.Tuple, ast.List, ast.Set)) for other in others):
                 return f"`{usage.name}` is compared with another value"
     return None

@@ -1,28 +1,21 @@
 """The little that can be known about a value without running the code."""
 
-from __future__ import annotations
-
 import ast
 
 from accel.tools.check.tree import Tree, argument, last_name, text_of
 from accel.tools.check.usage import is_factory, words
 
 _INTEGER_FUNCTIONS = {"int", "len", "get_rank", "get_node_local_rank", "device_count"}
-_DEPTH = 4
-
-
-def values_of(tree: Tree, node: ast.Name) -> list[ast.expr | None]:
-    """Everything that is assigned to a variable, with None for what is bound in another way."""
-    return [tree.assigned(binding) for binding in tree.bindings(node.id, node)] or [None]
+_MAX_DEPTH = 4  # Of assignments followed. It also ends cycles such as `a = b; b = a`.
 
 
 def is_integer(tree: Tree, node: ast.AST | None, depth: int = 0) -> bool:
-    if depth > _DEPTH:
+    if depth > _MAX_DEPTH:
         return False
     if isinstance(node, ast.Constant):
         return type(node.value) is int
     if isinstance(node, ast.Call):
-        return last_name(node) in _INTEGER_FUNCTIONS or tree.resolve(node.func) in ("accel.rank", "accel.local_rank")
+        return last_name(node) in _INTEGER_FUNCTIONS or tree.is_call(node, "accel.rank", "accel.local_rank")
     if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Sub, ast.Mult, ast.Mod, ast.FloorDiv)):
         return is_integer(tree, node.left, depth + 1) and is_integer(tree, node.right, depth + 1)
     if isinstance(node, ast.Name):
@@ -34,20 +27,22 @@ def is_integer(tree: Tree, node: ast.AST | None, depth: int = 0) -> bool:
 def _binds_integer(tree: Tree, binding: ast.AST, depth: int) -> bool:
     if isinstance(binding, ast.arg):
         return isinstance(binding.annotation, ast.Name) and binding.annotation.id == "int"
-    if isinstance(loop := tree.parents[binding], (ast.For, ast.comprehension)):
+    loop = tree.parents[binding]
+    if isinstance(loop, (ast.For, ast.comprehension)):
         return isinstance(loop.iter, ast.Call) and last_name(loop.iter) == "range"
     return is_integer(tree, tree.assigned(binding), depth)
 
 
-def is_rank(tree: Tree, node: ast.expr) -> bool:
-    """Whether it is called a rank, and nothing in the file suggests that it holds a device."""
+def is_card_number(tree: Tree, node: ast.expr) -> bool:
+    """Whether it is an integer, or is called a rank while nothing in the file suggests that it holds a device."""
     parts = words(last_name(node))
-    return parts[-1:] == ["rank"] and "device" not in parts and not may_be_device(tree, node)
+    named_rank = parts[-1:] == ["rank"] and "device" not in parts
+    return is_integer(tree, node) or (named_rank and not may_be_device(tree, node))
 
 
 def may_be_device(tree: Tree, node: ast.AST | None, depth: int = 0) -> bool:
     """Scripts that run with and without a launcher often put a device in the variable for the rank."""
-    if node is None or depth > _DEPTH or is_integer(tree, node):
+    if node is None or depth > _MAX_DEPTH or is_integer(tree, node):
         return False
     if isinstance(node, ast.JoinedStr) or text_of(node) or words(last_name(node))[-1:] == ["device"]:
         return True
@@ -57,7 +52,7 @@ def may_be_device(tree: Tree, node: ast.AST | None, depth: int = 0) -> bool:
     if isinstance(node, (ast.IfExp, ast.BoolOp)):
         sources += [node.body, node.orelse] if isinstance(node, ast.IfExp) else node.values
     elif isinstance(node, ast.Attribute):
-        sources += [tree.assigned(one) for one in tree.attributes[node.attr] if isinstance(one.ctx, ast.Store)]
+        sources += map(tree.assigned, tree.stores_to(node.attr))
     elif isinstance(node, ast.Name):
         for binding in tree.bindings(node.id, node):
             sources += _passed_to(tree, binding) if isinstance(binding, ast.arg) else [tree.assigned(binding)]
@@ -71,16 +66,15 @@ def _passed_to(tree: Tree, parameter: ast.arg) -> list[ast.expr | None]:
     defaults = dict(zip(reversed(positional), reversed(signature.defaults), strict=False))
     defaults |= dict(zip(signature.kwonlyargs, signature.kw_defaults, strict=True))
     index = positional.index(parameter) if parameter in positional else None
-    calls = filter(None, map(tree.call_of, tree.names.get(getattr(tree.parents[signature], "name", ""), ())))
+    function_name = getattr(tree.parents[signature], "name", "")
+    calls = filter(None, map(tree.call_of, tree.names.get(function_name, ())))
     given = [argument(call, parameter.arg, index) for call in calls]
     return [parameter.annotation, defaults.get(parameter), *given]
 
 
 def is_integer_option(tree: Tree, node: ast.AST) -> bool:
     """Whether this is ``args.gpu`` after ``add_argument("--gpu", type=int)``: an integer or None."""
-    if not isinstance(node, ast.Attribute):
-        return False
-    if any(not isinstance(other.ctx, ast.Load) for other in tree.attributes[node.attr]):
+    if not isinstance(node, ast.Attribute) or tree.stores_to(node.attr):
         return False
     return any(
         last_name(argument(call, "type")) == "int"
@@ -98,7 +92,7 @@ def is_cpu(node: ast.AST | None) -> bool:
 
 def on_host(tree: Tree, node: ast.AST | None, depth: int = 0) -> bool:
     """Whether a tensor is sure to be in the host's memory."""
-    if depth > 3 * _DEPTH:
+    if depth > 3 * _MAX_DEPTH:
         return False
     if isinstance(node, ast.Name):
         earlier = [one for one in tree.bindings(node.id, node) if one.lineno < node.lineno]
@@ -112,7 +106,7 @@ def on_host(tree: Tree, node: ast.AST | None, depth: int = 0) -> bool:
     name, device = last_name(node), device_argument(tree, node)
     if device is not None:
         return is_cpu(device)
-    if name in ("cpu", "from_numpy", "cuda", "npu", "hpu", "type_as"):
+    if name in ("cpu", "from_numpy", "type_as", *tree.vendors.accelerators):
         return name in ("cpu", "from_numpy")
     if (tree.resolve(node.func) or "").startswith("torch."):
         if is_factory(tree, node) and not name.endswith("_like"):

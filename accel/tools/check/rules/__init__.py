@@ -1,37 +1,20 @@
-"""The rules. Each is a function from a ``Tree`` to its matches."""
+"""The rules. Each is a function named ``find_...`` that takes a ``Tree`` and yields a ``Match`` for each place.
 
-from accel.tools.check.rules import cuda_api, devices, distributed, gathered, limits, packages, precision, seeding
+To add one, write it in the module for its topic, and name any new code in ``codes.CODES``::
 
-# Rules for whole idioms come first, and claim the nodes that the later ones would report again.
-RULES = (
-    devices.fallbacks,
-    seeding.cuda_seeding,
-    precision.autocasts,
-    precision.scalers,
-    devices.device_objects,
-    devices.device_strings,
-    devices.moves,
-    devices.card_numbers,
-    devices.tensor_tests,
-    distributed.libraries,
-    distributed.ranks_from_count,
-    distributed.wrappers,
-    distributed.group_arguments,
-    distributed.collectives,
-    distributed.reductions,
-    gathered.lost_writes,
-    cuda_api.tensor_types,
-    cuda_api.vendor_calls,
-    cuda_api.masks,
-    packages.imports,
-    packages.options,
-    limits.wide_types,
-    limits.complex_functions,
-    limits.layouts,
-    limits.compilers,
-    limits.pinning,
-    limits.fused_optimizers,
-    limits.generators,
-    limits.dynamic_shapes,
-    limits.unmarked_steps,
-)
+    def find_coalesced_gathers(tree: Tree) -> Iterator[Match]:
+        for node in tree.uses("torch.distributed.all_gather_coalesced"):
+            yield Match(node, "AC205", because(tree, Limit.GATHER_COALESCED), "Call `all_gather` for each tensor.")
+
+A rule names no vendor but CUDA. For a limit it calls ``because``, which words the reason from the backends'
+declarations. For the vendors' own names it reads ``tree.vendors``. ``analysis`` handles selection, suppression,
+guards and the safety of fixes for all rules.
+"""
+
+from importlib import import_module
+
+# Rules run in this order, and from the top of each module. Those for whole idioms come first, and claim the nodes
+# that the later ones would report again.
+_TOPICS = ("seeding", "precision", "devices", "distributed", "gathered", "cuda_api", "packages", "dtypes", "features")
+_MODULES = [import_module(f"{__name__}.{topic}") for topic in _TOPICS]
+RULES = [rule for module in _MODULES for name, rule in vars(module).items() if name.startswith("find_")]

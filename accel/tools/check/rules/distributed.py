@@ -1,17 +1,17 @@
 """Process groups, ranks, wrappers and collectives."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator
 
 from accel.tools.check.findings import COLLECTIVES, Fix, Match, Replace
-from accel.tools.check.guards import asks_accel
-from accel.tools.check.rules.devices import brief, guard_match
-from accel.tools.check.tree import Tree, argument, is_constant, last_name, unpacks
-from accel.tools.check.usage import Role, compared_with, later_uses, usage_of, why_not_replaceable, words
-from accel.tools.check.values import is_cpu, values_of
+from accel.tools.check.guards import asks_accel, guard_match
+from accel.tools.check.limits import because, fails_everywhere
+from accel.tools.check.tree import Tree, argument, is_constant, last_name, names_in, omits, short_source
+from accel.tools.check.usage import Role, label_reason, later_uses, operands, usage_of, words
+from accel.tools.check.values import is_cpu
+from accel.tools.check.vendors import titles
+from accel_backends import Limit
 
 DATA_PARALLEL = (
     "torch.nn.DataParallel",
@@ -20,140 +20,143 @@ DATA_PARALLEL = (
     "torch.nn.parallel.data_parallel.DataParallel",
 )
 _DDP = ("torch.nn.parallel.DistributedDataParallel", "torch.nn.parallel.distributed.DistributedDataParallel")
-_LIBRARY = re.compile(r"(?:\w+:\w+,)*(?:\w+:)?([nh]ccl)(?:,\w+:\w+)*", re.IGNORECASE)
-_NEW_GROUP_PARAMETERS = {"ranks", "timeout", "backend", "pg_options", None}
-_INTEGERS = {"torch.int64", "torch.long", "torch.int32", "torch.int"}
-_DOUBLES = {"torch.float64", "torch.double"}
+_REDUCE_OPS = {
+    "AVG": (Limit.REDUCE_AVG, 'Use `x = accel.all_reduce(x, "mean")`, or SUM and then divide.'),
+    "PREMUL_SUM": (Limit.REDUCE_PREMUL_SUM, "Multiply the tensor, and then use SUM."),
+    **dict.fromkeys(("BAND", "BOR", "BXOR"), (Limit.REDUCE_BITWISE, "For flags, use MIN or MAX.")),
+}
+_REDUCED_DTYPES = {
+    **dict.fromkeys(("torch.int32", "torch.int"), Limit.REDUCE_INT32),
+    **dict.fromkeys(("torch.int64", "torch.long"), Limit.REDUCE_INT64),
+    **dict.fromkeys(("torch.float64", "torch.double"), Limit.REDUCE_FLOAT64),
+}
 
 
-def libraries(tree: Tree) -> Iterator[Match]:
+def _mentions(word: str, *nodes: ast.AST) -> bool:
+    return any(word in words(name) for name in names_in(*nodes))
+
+
+def find_libraries(tree: Tree) -> Iterator[Match]:
+    """A collective library as a process group's backend, alone or in a list such as ``"cpu:gloo,cuda:nccl"``."""
+    owners = tree.vendors.libraries
+    pattern = re.compile(rf"(?:\w+:\w+,)*(?:\w+:)?({'|'.join(map(re.escape, owners))})(?:,\w+:\w+)*", re.IGNORECASE)
     named = [(node, "nccl") for node in tree.uses("torch.distributed.Backend.NCCL")]
-    named += [(node, node.value) for node in tree.strings if "ccl" in node.value[:40].lower()]
+    named += [(node, node.value) for node in tree.strings if pattern.fullmatch(node.value)]
     for node, text in named:
-        if node in tree.claimed or not (found := _LIBRARY.fullmatch(text)):
+        found = pattern.fullmatch(text)
+        if not found or node in tree.claimed or tree.texts_listed_with(node).issuperset(owners):
             continue
         usage, library = usage_of(tree, node), found[1].lower()
-        if {"nccl", "hccl"} <= tree.texts_listed_with(node):
-            continue
-        if usage.role is Role.COMPARED:
-            operands = compared_with(tree, usage.holder)
-            about_backend = any("backend" in words(last_name(part)) for one in operands for part in ast.walk(one))
-            if about_backend and library == "nccl" and not any(asks_accel(tree, one) for one in operands):
-                yield guard_match(node, brief(usage.holder, "the comparison"))
-        elif usage.role is Role.STORED and any(
-            "backend" in words(name)
-            for name in [usage.name, *(usage_of(tree, use).name for use in later_uses(tree, usage))]
-        ):
-            reason = f"{library} exists only {'with CUDA' if library == 'nccl' else 'on Gaudi and Ascend'}."
-            replacement = f"Use `{COLLECTIVES}`, or start the group with `accel.init_distributed()`."
+        if usage.role is Role.COMPARED and library == "nccl":
+            compared = operands(tree, usage.holder)
+            if _mentions("backend", *compared) and not any(asks_accel(tree, operand) for operand in compared):
+                yield guard_match(node, short_source(usage.holder, "the comparison"), owners[library][0])
+        names = [usage.name, *(usage_of(tree, use).name for use in later_uses(tree, usage))]
+        if usage.role is Role.STORED and any("backend" in words(name) for name in names):
+            reason = f"{library} exists only with {titles(owners[library])}."
+            advice = f"Use `{COLLECTIVES}`, or start the group with `accel.init_distributed()`."
             if text == "nccl":
-                fix = Fix((Replace(node, COLLECTIVES),), looks_earlier=True)
-                yield Match(node, "AC201", reason, replacement, fix, why_not_replaceable(tree, node, usage))
+                fix = Fix((Replace(node, COLLECTIVES),), detects_devices=True)
+                yield Match(node, "AC201", reason, advice, fix, label_reason(tree, node, usage))
             else:
-                yield Match(node, "AC201", reason, replacement)
-
-
-def _mentions_rank(node: ast.AST) -> bool:
-    return any("rank" in words(last_name(part)) for part in ast.walk(node))
+                yield Match(node, "AC201", reason, advice)
 
 
 def _gives_rank(tree: Tree, count: ast.expr) -> bool:
     parent = tree.parents[count]
     if isinstance(parent, ast.BinOp) and isinstance(parent.op, (ast.Mod, ast.FloorDiv)):
-        return parent.right is count and _mentions_rank(parent.left)
+        return parent.right is count and _mentions("rank", parent.left)
     if isinstance(parent, ast.Compare):
-        return _mentions_rank(parent)
+        return _mentions("rank", parent)
     return words(usage_of(tree, count).name)[-2:] == ["world", "size"]
 
 
-def ranks_from_count(tree: Tree) -> Iterator[Match]:
+def find_ranks_from_count(tree: Tree) -> Iterator[Match]:
+    """``rank % torch.cuda.device_count()``, and ``world_size = torch.cuda.device_count()``."""
     for call in tree.calls("torch.cuda.device_count"):
         if any(_gives_rank(tree, use) for use in [call, *later_uses(tree, usage_of(tree, call))]):
             tree.claim(call)
             reason = "Ranks are worked out from CUDA's count, which is 0 elsewhere and need not be the job's."
-            replacement = (
-                "Use `accel.local_rank()`, `accel.is_local_rank_0()` or `accel.world_size()`; "
-                "to start a process for each card, `accel.device_count()`."
-            )
-            yield Match(call.func, "AC202", reason, replacement)
+            advice = "Use `accel.local_rank()`, `accel.is_local_rank_0()` or `accel.world_size()`; "
+            advice += "to start a process for each card, `accel.device_count()`."
+            yield Match(call.func, "AC202", reason, advice)
 
 
 def _may_be_none(tree: Tree, node: ast.expr) -> bool:
-    values = values_of(tree, node) if isinstance(node, ast.Name) else [node]
-    branches = [part for one in values for part in ((one.body, one.orelse) if isinstance(one, ast.IfExp) else [one])]
-    return any(is_constant(branch, None) for branch in branches)
+    values = tree.values_of(node)
+    values += [branch for value in values if isinstance(value, ast.IfExp) for branch in (value.body, value.orelse)]
+    return any(is_constant(value, None) for value in values)
 
 
-def wrappers(tree: Tree) -> Iterator[Match]:
+def find_wrappers(tree: Tree) -> Iterator[Match]:
+    """DDP's ``device_ids``, and ``DataParallel``."""
     for call in tree.calls(*_DDP):
-        if (ids := argument(call, "device_ids", 1)) and not _may_be_none(tree, ids):
-            reason = "DDP refuses `device_ids` on the CPU, and Gaudi refuses any index but 0."
-            replacement = "Leave out `device_ids` and `output_device`, and move each batch to the device yourself."
-            yield Match(ids, "AC203", reason, replacement)
+        ids = argument(call, "device_ids", 1)
+        if ids and not _may_be_none(tree, ids):
+            advice = "Leave out `device_ids` and `output_device`, and move each batch to the device yourself."
+            yield Match(ids, "AC203", because(tree, Limit.DDP_DEVICE_IDS, Limit.SECOND_INDEX), advice)
     for call in tree.calls(*DATA_PARALLEL):
-        reason = "DataParallel drives several cards from one process, which Gaudi and Ascend do not support."
-        yield Match(call.func, "AC206", reason, "Use DistributedDataParallel, with one process for each card.")
+        advice = "Use DistributedDataParallel, with one process for each card."
+        yield Match(call.func, "AC206", because(tree, Limit.DATA_PARALLEL), advice)
 
 
-def group_arguments(tree: Tree) -> Iterator[Match]:
+def find_group_arguments(tree: Tree) -> Iterator[Match]:
+    """Arguments of ``init_process_group`` and ``new_group`` that a backend refuses or requires."""
     for call in tree.calls("torch.distributed.init_process_group"):
-        if device := next((item for item in call.keywords if item.arg == "device_id"), None):
-            reason = "Gaudi's `init_process_group` rejects `device_id`."
-            yield Match(device, "AC204", reason, "Leave it out, or use `accel.init_distributed()`.")
-        if argument(call, "backend", 0) is None and not unpacks(call):
-            reason = "Gaudi's `init_process_group` requires a backend."
-            yield Match(call.func, "AC204", reason, f"Pass `{COLLECTIVES}`, or use `accel.init_distributed()`.")
+        if device := argument(call, "device_id"):
+            advice = "Leave it out, or use `accel.init_distributed()`."
+            yield Match(tree.parents[device], "AC204", because(tree, Limit.GROUP_DEVICE_ID), advice)
+        if omits(call, "backend", 0):
+            advice = f"Pass `{COLLECTIVES}`, or use `accel.init_distributed()`."
+            yield Match(call.func, "AC204", because(tree, Limit.GROUP_NO_BACKEND), advice)
     for call in tree.calls("torch.distributed.new_group"):
         for item in call.keywords:
-            if item.arg not in _NEW_GROUP_PARAMETERS:
-                yield Match(item, "AC204", f"Gaudi's `new_group` rejects `{item.arg}`.", "Leave it out.")
+            if item.arg not in ("ranks", "timeout", "backend", "pg_options", None):
+                reason = because(tree, Limit.NEW_GROUP_OPTIONS, subject=f"`new_group` with `{item.arg}`")
+                yield Match(item, "AC204", reason, "Leave it out.")
 
 
-def collectives(tree: Tree) -> Iterator[Match]:
-    for name in ("AVG", "PREMUL_SUM", "BAND", "BOR", "BXOR"):
+def find_collectives(tree: Tree) -> Iterator[Match]:
+    """Reduce ops and collectives that a backend lacks."""
+    for name, (limit, advice) in _REDUCE_OPS.items():
         for node in tree.attributes.get(name, ()):
             owner = (tree.resolve(node.value) or last_name(node.value)).rpartition(".")[2]
-            if owner != "ReduceOp" or usage_of(tree, node).role in (Role.COMPARED, Role.TEXT):
-                continue
-            if name.startswith("B"):
-                reason, replacement = f"Gaudi and Ascend refuse `ReduceOp.{name}`.", "For flags, use MIN or MAX."
-            else:
-                reason = f"Gaudi refuses `ReduceOp.{name}`."
-                replacement = 'Use `x = accel.all_reduce(x, "mean")`, or SUM and then divide.'
-            yield Match(node, "AC205", reason, replacement)
+            op = tree.call_of(node) or node  # PREMUL_SUM is called with its factor.
+            if owner == "ReduceOp" and usage_of(tree, op).role not in (Role.COMPARED, Role.TEXT):
+                yield Match(node, "AC205", because(tree, limit, subject=f"`ReduceOp.{name}`"), advice)
     for call in tree.calls("torch.distributed.recv", "torch.distributed.irecv"):
-        if argument(call, "src", 1) is None and argument(call, "group_src") is None and not unpacks(call):
-            yield Match(call.func, "AC205", "Gaudi and Ascend cannot receive from any rank.", "Pass `src=`.")
+        if omits(call, "src", 1) and omits(call, "group_src"):
+            yield Match(call.func, "AC205", because(tree, Limit.RECV_ANY), "Pass `src=`.")
     for use in tree.uses("torch.distributed.all_gather_coalesced"):
-        yield Match(use, "AC205", "Gaudi has no `all_gather_coalesced`.", "Call `all_gather` for each tensor.")
+        yield Match(use, "AC205", because(tree, Limit.GATHER_COALESCED), "Call `all_gather` for each tensor.")
     if "set_force_sum_reduction_for_comms" not in tree.attributes:
         for call in tree.calls("torch.distributed.fsdp.fully_shard", "torch.distributed._composable.fsdp.fully_shard"):
-            replacement = "Call `module.set_force_sum_reduction_for_comms(True)` on every module that you shard."
-            yield Match(call.func, "AC205", "FSDP2 reduces with AVG, which Gaudi refuses.", replacement)
+            advice = "Call `module.set_force_sum_reduction_for_comms(True)` on every module that you shard."
+            yield Match(call.func, "AC205", because(tree, Limit.REDUCE_AVG, context="FSDP2 reduces with AVG."), advice)
 
 
-def reductions(tree: Tree) -> Iterator[Match]:
+def find_reductions(tree: Tree) -> Iterator[Match]:
+    """Reducing a tensor that was made with a dtype that a collective library refuses or rounds."""
     for call in tree.calls("torch.distributed.all_reduce", "torch.distributed.reduce"):
-        tensor = argument(call, "tensor", 0)
-        made = values_of(tree, tensor) if isinstance(tensor, ast.Name) else [tensor]
-        dtypes = {_device_dtype(tree, value) for value in made}
-        if dtypes <= _INTEGERS and last_name(argument(call, "op", 1)) in ("", "SUM"):
-            reason = "Gaudi sums integers as float32, so totals above 2**24 are silently rounded."
-        elif dtypes <= _DOUBLES:
-            reason = "Ascend refuses to reduce float64, and Gaudi rounds it to float32."
-        else:
+        dtypes = [_device_dtype(tree, value) for value in tree.values_of(argument(call, "tensor", 0))]
+        if not all(dtype in _REDUCED_DTYPES for dtype in dtypes):
             continue
+        limit, subject = _REDUCED_DTYPES[dtypes[0]], f"a reduction of `{dtypes[0]}`"
+        # The minimum or maximum of integers is seldom large enough to be rounded.
+        may_round = limit is Limit.REDUCE_FLOAT64 or last_name(argument(call, "op", 1)) in ("", "SUM")
+        reason = because(tree, limit, subject=subject, only_if=bool if may_round else fails_everywhere)
         yield Match(call.func, "AC208", reason, "Use `total = accel.all_reduce(value)`, which stays exact.")
 
 
-def _device_dtype(tree: Tree, node: ast.expr | None) -> str | None:
-    """The dtype that a tensor was made with, unless it was made for the host."""
+def _device_dtype(tree: Tree, node: ast.expr | None) -> str:
+    """The dtype that a tensor was made with. Empty if that is unknown, or if the tensor was made for the host."""
     moved = False
     while isinstance(node, ast.Call):
         if dtype := argument(node, "dtype"):
             device = argument(node, "device")
-            return tree.resolve(dtype) if moved or (device and not is_cpu(device)) else None
-        if last_name(node) not in ("to", "cuda") or len(node.args) > 1:
+            on_device = moved or (device and not is_cpu(device))
+            return (tree.resolve(dtype) or "") if on_device else ""
+        if last_name(node) not in ("to", *tree.vendors.accelerators) or len(node.args) > 1:
             break
         node, moved = getattr(node.func, "value", None), True
-    return None
+    return ""

@@ -1,15 +1,13 @@
 """Packages, and options of other libraries, that need one vendor's hardware."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 
-from accel.tools.check.findings import KEEP, Match
+from accel.tools.check.findings import Match, or_guard_it
 from accel.tools.check.guards import conditions, failure_is_caught
-from accel.tools.check.rules.devices import HARDWARE, VENDOR_CODES
-from accel.tools.check.tree import Tree, last_name, text_of
+from accel.tools.check.tree import Tree, names_in, text_of
 
 _ATTENTION = "Use `torch.nn.functional.scaled_dot_product_attention`"
 _PLAIN_TORCH = "Write the op in plain torch"
@@ -24,9 +22,8 @@ _CUDA_ONLY = {
     "nvidia.dali": "Use `torch.utils.data.DataLoader`",
     **dict.fromkeys(("tensorrt", "torch_tensorrt"), "Use `accel.compile(model)`"),
 }
-_VENDOR_PACKAGES = {"habana_frameworks": "hpu", "optimum.habana": "hpu", "torch_npu": "npu", "torchair": "npu"}
-_SHIMS = ("transfer_to_npu", "gpu_migration")
 _PROBE = re.compile(r"avail|^_?(has|have|is|use)_|installed|find_spec|TYPE_CHECKING", re.IGNORECASE)
+# Keywords of transformers, each with the start of the values that need CUDA, and a portable value.
 _OPTIONS = {
     "attn_implementation": ("flash_attention", '"sdpa"'),
     "optim": ("adamw_apex", '"adamw_torch"'),
@@ -35,42 +32,44 @@ _OPTIONS = {
 
 
 def _is_optional(tree: Tree, statement: ast.stmt) -> bool:
-    tests = (part for test, _ in conditions(tree, statement) for part in ast.walk(test))
-    probed = any(_PROBE.search(last_name(part)) for part in tests)
+    tests = [test for test, _ in conditions(tree, statement)]
+    probed = any(map(_PROBE.search, names_in(*tests)))
     return probed or failure_is_caught(tree, statement, {"ImportError", "ModuleNotFoundError"})
 
 
-def imports(tree: Tree) -> Iterator[Match]:
+def find_imports(tree: Tree) -> Iterator[Match]:
+    """Imports of one vendor's packages. An optional import is fine, unless it is of a shim that patches torch."""
+    owners = {module: backend for module, backend in tree.vendors.modules.items() if not module.startswith("torch.")}
+    owners |= {
+        name: backend for backend in tree.vendors.others for name in (*backend.related_packages, *backend.cuda_shims)
+    }
     for statement in [*tree.nodes[ast.Import], *tree.nodes[ast.ImportFrom]]:
-        if getattr(statement, "level", 0):
-            continue
-        reported = set()
         for alias in statement.names:
-            parts = (tree.imported(alias) if isinstance(statement, ast.ImportFrom) else alias.name).split(".")
-            names = parts[0], ".".join(parts[:2])
-            package = next((name for name in names if name in _CUDA_ONLY or name in _VENDOR_PACKAGES), None)
-            shim = next((name for name in _SHIMS if name in parts), None)
-            if package is None or package in reported or (not shim and _is_optional(tree, statement)):
+            is_from = isinstance(statement, ast.ImportFrom)
+            node = statement if is_from else alias
+            parts = (tree.imported(alias) if is_from else alias.name).split(".")
+            prefixes = accumulate(parts, "{}.{}".format)
+            package = next((name for name in prefixes if name in owners or name in _CUDA_ONLY), None)
+            if package is None:
                 continue
-            reported.add(package)
-            node = statement if isinstance(statement, ast.ImportFrom) else alias
-            if not (kind := _VENDOR_PACKAGES.get(package)):
-                replacement = f"{_CUDA_ONLY[package]}, or {KEEP.format('cuda')}."
-                yield Match(node, "AC303", f"`{package}` is built for CUDA.", replacement)
-            elif shim:
-                reason = f"`{shim}` passes {HARDWARE[kind]} off as CUDA, and exists there alone."
-                yield Match(node, VENDOR_CODES[kind], reason, "Remove it, and port the script or use `accel run`.")
+            backend = owners.get(package)
+            if backend and (shims := set(backend.cuda_shims).intersection(parts)):
+                reason = f"`{min(shims)}` passes {backend.title} off as CUDA, and exists there alone."
+                yield Match(node, backend.finding_code, reason, "Remove it, and port the script or use `accel run`.")
+            elif _is_optional(tree, statement):
+                continue
+            elif backend:
+                advice = or_guard_it("Remove it, since accel loads the vendor's package", backend.name)
+                yield Match(node, backend.finding_code, f"`{package}` exists on {backend.title} alone.", advice)
             else:
-                replacement = f"Remove it, since accel loads the vendor's package, or {KEEP.format(kind)}."
-                yield Match(node, VENDOR_CODES[kind], f"`{package}` exists on {HARDWARE[kind]} alone.", replacement)
+                yield Match(node, "AC303", f"`{package}` is built for CUDA.", or_guard_it(_CUDA_ONLY[package]))
 
 
-def options(tree: Tree) -> Iterator[Match]:
+def find_options(tree: Tree) -> Iterator[Match]:
     for keyword, (prefix, portable) in _OPTIONS.items():
         for item in tree.keywords.get(keyword, ()):
-            if (value := text_of(item.value)).startswith(prefix):
-                yield Match(
-                    item.value, "AC303", f"`{value}` needs a package that is built for CUDA.", f"Use {portable}."
-                )
+            if text_of(item.value).startswith(prefix):
+                reason = f"`{text_of(item.value)}` needs a package that is built for CUDA."
+                yield Match(item.value, "AC303", reason, f"Use {portable}.")
     for call in tree.calls("torch.utils.cpp_extension.CUDAExtension"):
         yield Match(call.func, "AC303", "This builds CUDA kernels.", "Keep a plain torch path for other devices.")

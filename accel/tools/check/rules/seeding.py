@@ -1,7 +1,5 @@
 """Seeding, saving and restoring CUDA's generator alone."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator
 
@@ -9,31 +7,28 @@ from accel.tools.check.findings import Fix, Match, Remove
 from accel.tools.check.tree import Tree, argument
 
 _SEED = "Use `torch.manual_seed(seed)`, which seeds every device, or `accel.set_seed(seed)` for Python and NumPy too."
-_ADVICE = {
+ADVICE = {
     **dict.fromkeys(("manual_seed", "manual_seed_all"), _SEED),
     **dict.fromkeys(("seed", "seed_all"), "Use `torch.seed()`."),
     **dict.fromkeys(("get_rng_state", "get_rng_state_all"), "Use `accel.get_rng_state()`, on every rank."),
     **dict.fromkeys(("set_rng_state", "set_rng_state_all"), "Use `accel.set_rng_state(state)`, on every rank."),
     "initial_seed": "Use `torch.initial_seed()`.",
 }
+# The parts of an expression that has no side effects.
 _PURE = (ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.BinOp, ast.operator, ast.expr_context)
 
 
-def _short(dotted: str | None) -> str:
-    return dotted.removeprefix("torch.cuda.").removeprefix("random.") if dotted else ""
-
-
-def cuda_seeding(tree: Tree) -> Iterator[Match]:
+def find_cuda_seeding(tree: Tree) -> Iterator[Match]:
     for dotted, node in tree.under("torch.cuda"):
-        if advice := _ADVICE.get(_short(dotted)):
+        if advice := ADVICE.get(dotted.removeprefix("torch.cuda.").removeprefix("random.")):
             tree.claim(node)
             reason = f"`{dotted}` reaches CUDA's generator alone."
+            fix = None
             if statement := _redundant_statement(tree, node):
                 tree.claim(statement)
+                fix = Fix((Remove(statement),), ignores_guard=True)
                 advice = "Remove it: the `torch.manual_seed` beside it seeds every device."
-            yield Match(
-                node, "AC108", reason, advice, Fix((Remove(statement),), despite_guard=True) if statement else None
-            )
+            yield Match(node, "AC108", reason, advice, fix)
 
 
 def _seed_of(statement: ast.stmt) -> tuple[ast.expr, str] | None:
@@ -47,30 +42,29 @@ def _seed_of(statement: ast.stmt) -> tuple[ast.expr, str] | None:
 
 
 def _redundant_statement(tree: Tree, node: ast.expr) -> ast.stmt | None:
+    """The statement, or the whole ``if`` around it, that only repeats a ``torch.manual_seed`` beside it."""
     call = tree.call_of(node)
-    if not call or not _short(tree.resolve(node)).startswith("manual_seed"):
+    if not call or not _seeds_cuda(tree, node):
         return None
     statement = tree.parents[call]
     if not (own := _seed_of(statement)):
         return None
     guard = tree.parents[statement]
-    if isinstance(guard, ast.If) and not guard.orelse and _only_asks(tree, guard.test):
+    if isinstance(guard, ast.If) and not guard.orelse and _has_no_effects(tree, guard.test):
         seeds = list(map(_seed_of, guard.body))
-        if all(other and other[1] == own[1] and _is_cuda(tree, other[0]) for other in seeds):
+        if all(other and other[1] == own[1] and _seeds_cuda(tree, other[0]) for other in seeds):
             statement = guard
     return statement if _seeded_beside(tree, statement, own[1]) else None
 
 
-def _only_asks(tree: Tree, test: ast.expr) -> bool:
+def _has_no_effects(tree: Tree, test: ast.expr) -> bool:
     """Such as ``torch.cuda.is_available()`` or ``args.n_gpu > 0``, which can go with the lines that they guard."""
-    if isinstance(test, ast.Call):
-        return tree.resolve(test.func) == "torch.cuda.is_available"
-    return all(isinstance(part, (*_PURE, ast.Compare, ast.cmpop)) for part in ast.walk(test))
+    is_pure = all(isinstance(part, (*_PURE, ast.Compare, ast.cmpop)) for part in ast.walk(test))
+    return is_pure or tree.is_call(test, "torch.cuda.is_available")
 
 
-def _is_cuda(tree: Tree, function: ast.expr) -> bool:
-    dotted = tree.resolve(function) or ""
-    return dotted.startswith("torch.cuda.") and _short(dotted).startswith("manual_seed")
+def _seeds_cuda(tree: Tree, function: ast.expr) -> bool:
+    return (tree.resolve(function) or "").startswith(("torch.cuda.manual_seed", "torch.cuda.random.manual_seed"))
 
 
 def _seeded_beside(tree: Tree, statement: ast.stmt, seed: str) -> bool:
@@ -86,6 +80,6 @@ def _seeded_beside(tree: Tree, statement: ast.stmt, seed: str) -> bool:
             dotted = tree.resolve(other[0])
             if dotted in ("torch.manual_seed", "torch.random.manual_seed") and tree.is_certain(other[0]):
                 return True
-            if dotted not in ("random.seed", "numpy.random.seed") and not _is_cuda(tree, other[0]):
+            if dotted not in ("random.seed", "numpy.random.seed") and not _seeds_cuda(tree, other[0]):
                 break
     return False
