@@ -22,12 +22,11 @@ class Setup(NamedTuple):
 @functools.cache
 def find_setup(name: str) -> Setup | None:
     """What a chip or a device type stands for, with or without a suffix that its vendor has for a mode."""
-    chip, _, suffix = name.rpartition("-")
-    for base, variant in ((name, ""), (chip, suffix)):
-        if base and (found := discovery.find_chip(base)):
-            vendor = found[0]
-            if not variant or variant in vendor.variants:
-                return Setup(base, vendor.device_type, vendor.variants.get(variant, {}))
+    for vendor in discovery.vendors():
+        for chip in (vendor.device_type, *vendor.chips):
+            for suffix in {"", *vendor.variants}:
+                if name == (f"{chip}-{suffix}" if suffix else chip):
+                    return Setup(chip, vendor.device_type, dict(vendor.variants.get(suffix, {})))
     return None
 
 

@@ -1,4 +1,4 @@
-"""Gaudi's collectives can sum, but not average."""
+"""Before release 1.24, Gaudi's collectives can sum but not average."""
 
 import sys
 

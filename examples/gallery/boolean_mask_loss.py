@@ -1,4 +1,4 @@
-"""Indexing with a mask gives each batch a shape of its own, and Gaudi compiles again for each."""
+"""Indexing with a mask gives each batch a shape of its own. Gaudi waits for it, and in lazy mode compiles again."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Gaudi has no generator of its own type. Noise drawn on the host is also the same on every backend."""
+"""Before release 1.22, Gaudi cannot make a generator. Noise drawn on the host is also the same on every backend."""
 
 import sys
 

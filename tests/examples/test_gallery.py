@@ -10,7 +10,8 @@ import accel
 from support import ROOT
 
 GALLERY = ROOT / "examples" / "gallery"
-ROWS = re.findall(r"^\| \[(\w+\.py)\].* \| `(\S+)` \| (\d) \| `(.+)` \|$", (GALLERY / "README.md").read_text(), re.M)
+ROW = r"^\| \[(\w+\.py)\].* \| `(\S+)` ?([\d.]*) \| (\d) \| `(.+)` \|$"
+ROWS = re.findall(ROW, (GALLERY / "README.md").read_text(), re.M)
 
 
 def error_of(script, *flags):
@@ -45,13 +46,23 @@ def on_the_simulator(script, message):
     return test
 
 
+def on_the_newest_release(script):
+    def test():
+        assert error_of(script) is None
+
+    return test
+
+
 # The marker goes on functions, not on parameters, and each row has a backend of its own.
-for script, backend, ranks, message in ROWS:
+for script, backend, release, ranks, message in ROWS:
     name = script.removesuffix(".py")
     globals()[f"test_{name}_passes"] = pytest.mark.accel("cpu", ranks=int(ranks))(on_cpu(script))
-    globals()[f"test_{name}_is_caught_until_fixed"] = pytest.mark.accel(backend, ranks=int(ranks))(
-        on_the_simulator(script, message)
-    )
+    marker = pytest.mark.accel(backend, ranks=int(ranks))
+    if release:
+        globals()[f"test_{name}_passes_on_the_newest_release"] = marker(on_the_newest_release(script))
+        # On two ranks, to share the processes of the other tests of that release.
+        marker = pytest.mark.accel(backend, ranks=2, env={"ACCEL_SIMULATE_RELEASE": release})
+    globals()[f"test_{name}_is_caught_until_fixed"] = marker(on_the_simulator(script, message))
 
 
 def test_the_table_lists_every_script():

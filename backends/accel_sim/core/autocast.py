@@ -22,15 +22,16 @@ class Policies(NamedTuple):
 DEFAULT = Policies(
     lower="""addbmm addmm addmv addr baddbmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
     convolution einsum gru_cell linear lstm_cell matmul mm mv prelu scaled_dot_product_attention""",
-    float32="""binary_cross_entropy_with_logits cdist cosine_similarity cumprod cumsum exp expm1 huber_loss kl_div
+    float32="""binary_cross_entropy_with_logits cdist cosine_similarity cumprod cumsum expm1 huber_loss kl_div
     l1_loss linalg_vector_norm log log10 log1p log2 logsumexp mse_loss nll_loss nll_loss2d norm pow prod reciprocal
     rsqrt smooth_l1_loss softplus sum""",
     widest="addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot",
 )
-# The ops that kinds of limit decide, so that no vendor's lists need name them: first without the limits, then with.
-_WITHOUT_LIMITS = Policies(float32="binary_cross_entropy group_norm layer_norm log_softmax softmax")
+# The ops that kinds of limit decide, first without the limits and then with them. A limit beats a vendor's lists.
+_WITHOUT_LIMITS = Policies(float32="binary_cross_entropy exp group_norm layer_norm log_softmax softmax")
 _WITH_LIMIT = {
     "autocast-softmax": Policies(lower="log_softmax softmax"),
+    "autocast-exp": Policies(lower="exp"),
     "autocast-norm": Policies(lower_first_argument="batch_norm group_norm instance_norm layer_norm"),
     "autocast-product": Policies(lower="mul"),
     "autocast-embedding": Policies(float32="embedding"),

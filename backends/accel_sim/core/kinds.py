@@ -87,6 +87,7 @@ KINDS = {
     "autocast-default": _UNREPORTED,
     "autocast-bfloat16": _UNREPORTED,
     "autocast-softmax": _UNREPORTED,
+    "autocast-exp": _UNREPORTED,
     "autocast-norm": _UNREPORTED,
     "autocast-product": _UNREPORTED,
     "autocast-embedding": _UNREPORTED,

@@ -39,10 +39,8 @@ def _is_on_card(machine: Machine, group: dict[str, Any]) -> bool:
 
 
 def _check_fused(machine: Machine, optimizer: Any, *arguments: Any) -> None:
-    if not isinstance(optimizer, machine.fused_optimizers):
-        return
     groups = [group for group in optimizer.param_groups if group.get("fused") and _is_on_card(machine, group)]
-    if not groups:
+    if not groups or not issubclass(type(optimizer), machine.fused_optimizers):
         return
     if isinstance(optimizer, (torch.optim.Adam, torch.optim.AdamW)):
         for option in ("maximize", "amsgrad"):

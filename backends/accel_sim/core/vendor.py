@@ -129,7 +129,7 @@ class Vendor(NamedTuple):
         if isinstance(rule, Refused):
             if not kind.refusal:
                 yield "can only be Silent"
-            if rule.error != "OutOfMemoryError" and not hasattr(builtins, rule.error):
+            if rule.error != "OutOfMemoryError" and not isinstance(getattr(builtins, rule.error, None), type):
                 yield f"names the error {rule.error!r}, which is not built in"
         for field, known in (("chips", self.chips), ("modes", self.modes)):
             named = getattr(rule, field)

@@ -4,7 +4,6 @@ import ast
 import importlib
 import inspect
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -13,9 +12,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import accel
-from support import ROOT, SIMULATED
+from support import SIMULATED
 
-SHEETS = ROOT.parent / "shared" / "vendors"
+SHEETS = Path(__file__).parent / "vendor_names"
 VENDORS = {"hpu": ("gaudi", "habana_frameworks.torch"), "npu": ("ascend", "torch_npu")}
 # Real modules that the sheets do not list. The sheets cover what they export, under the parent's name.
 REEXPORTED = ("memory", "random", "streams")
@@ -58,24 +57,43 @@ def signature(function, by_position=False):
     return str(inspect.Signature(parameters))
 
 
+def release():
+    return tuple(map(int, (accel.get_backend().release() or "0").split(".")[:2]))
+
+
+def real_names(vendor):
+    """Each real module's names in this process's release and mode, and the names that later releases added to it."""
+    sheet = json.loads((SHEETS / f"{vendor}.json").read_text())
+    modules, added = sheet["modules"], {}
+    for first, additions in sheet.get("added", {}).items():
+        if release() >= tuple(map(int, first.split("."))):
+            for path, names in additions.items():
+                modules.setdefault(path, {}).update(names)
+                added.setdefault(path, set()).update(names)
+    if vendor == "gaudi" and release() < (1, 24) and not accel.get_backend().in_mode("lazy"):
+        for name in sheet["lazy_mode_only_before_1.24"]:
+            del modules["habana_frameworks.torch.hpu"][name]
+    return modules, added
+
+
 def disagreements():
     vendor, package = VENDORS[accel.get_backend().name]
-    if not (SHEETS / f"{vendor}-api.json").exists():
-        pytest.skip("the lists of the vendors' names are not here")
-    sheet, found = json.loads((SHEETS / f"{vendor}-api.json").read_text()), []
+    (modules, added), found = real_names(vendor), []
     for module in public_modules(package):
         path = module.__name__
         parent, _, last = path.rpartition(".")
-        real = sheet["modules"].get(path) or (sheet["modules"][parent] if last in REEXPORTED else {})
-        absent = sheet.get("lazy_mode_only", {}).get(path, []) if os.environ.get("PT_HPU_LAZY_MODE") != "1" else []
+        real = modules.get(path) or (modules[parent] if last in REEXPORTED else {})
+        found += [f"{path}.{name} is missing" for name in added.get(path, ()) if name not in vars(module)]
         for name in public_names(module) - UNLISTED.get(path, set()):
-            if name not in real or name in absent:
+            if name not in real:
                 found.append(f"{path}.{name} is not in the real package")
         for name, description in real.items():
             owner, _, method = name.partition(".")
             if owner not in vars(module) or not (owner in public_names(module) or owner.startswith("_")):
                 continue
             value = getattr(getattr(module, owner), method) if method else getattr(module, owner)
+            if inspect.isfunction(value) and signature(value).endswith("*arguments, **options)"):
+                continue  # Its work is not modelled, and it says so whatever it is given.
             if description.startswith("(") and callable(value):
                 seen = signature(value, by_position=method == "apply")
             else:
@@ -90,15 +108,22 @@ def test_no_name_or_signature_departs_from_the_real_package():
     assert disagreements() == []
 
 
+@pytest.mark.accel("hpu", "hpu-lazy", ranks=2, env={"ACCEL_SIMULATE_RELEASE": "1.20"})  # Other tests start these too.
+def test_nor_does_one_on_gaudis_oldest_release():
+    assert disagreements() == []
+
+
 @pytest.mark.accel("hpu")
 def test_an_invented_name_or_a_changed_default_would_be_noticed(monkeypatch):
     monkeypatch.setattr(torch.hpu, "empty_cache", lambda: None, raising=False)
-    monkeypatch.setattr(torch.hpu, "HPUGraph", object, raising=False)
+    monkeypatch.setattr(torch.hpu, "CUDAGraph", object, raising=False)
     monkeypatch.setattr(torch.hpu, "get_device_name", lambda device=0: "")
+    monkeypatch.delattr(torch.hpu, "set_rng_ctx")
     assert [line.removeprefix("habana_frameworks.torch.hpu.") for line in disagreements()] == [
-        "HPUGraph is not in the real package",
+        "CUDAGraph is not in the real package",
         "empty_cache is not in the real package",
         "get_device_name is (device=0), not (device=None)",
+        "set_rng_ctx is missing",
     ]
 
 
