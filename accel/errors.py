@@ -1,7 +1,5 @@
 """The errors and warnings that accel raises."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import numbers
@@ -45,6 +43,7 @@ class MissingExtraError(AccelError, ModuleNotFoundError):
 
 
 def require_int(name: str, value: Any, minimum: int = 0) -> int:
+    """Return ``value`` as an int, or raise ``ArgumentError``. NumPy's integers count, and bools do not."""
     try:
         if not isinstance(value, bool) and operator.index(value) >= minimum:
             return operator.index(value)
@@ -54,6 +53,7 @@ def require_int(name: str, value: Any, minimum: int = 0) -> int:
 
 
 def require_number(name: str, value: Any, maximum: float = math.inf) -> float:
+    """Return ``value`` as a finite float from 0 to ``maximum``, or raise ``ArgumentError``."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= maximum:
         limits = "of at least 0" if maximum == math.inf else f"from 0 to {maximum:g}"
         raise ArgumentError(f"{name} must be a number {limits}, but is {value!r}.")
@@ -69,6 +69,7 @@ def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 
 @contextlib.contextmanager
 def require_extra(extra: str) -> Iterator[None]:
+    """Put this around imports, so that a missing package names the extra that installs it."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,7 +1,5 @@
 """Writing files so that a crash leaves the old contents or the new, never a mixture."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os
@@ -19,6 +17,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def sync(path: Path) -> None:
+    """Wait until a file's contents, or a folder's entries, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -58,6 +57,7 @@ def replacing(path: Path, mode: int) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def explaining_full_disk(path: Path) -> Iterator[None]:
+    """Turn a failure for lack of space into a ``WriteError`` that names ``path``."""
     try:
         yield
     except WriteError:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-# Those that schedulers send before they end a job, and whose handlers therefore tend to call sys.exit().
+# Ctrl-C, and the signals that schedulers send before they end a job. Their handlers tend to raise or exit.
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
@@ -28,7 +28,7 @@ class Uninterrupted:
         self._was_collecting = False
 
     def __enter__(self) -> Uninterrupted:
-        if threading.current_thread() is threading.main_thread():  # Handlers run in no other.
+        if threading.current_thread() is threading.main_thread():  # Python runs handlers only there.
             for number in _SIGNALS:
                 if number not in self._handlers and callable(handler := signal.getsignal(number)):
                     self._handlers[number] = handler

@@ -1,7 +1,5 @@
 """Former module paths. A pickle names each function and class by the module that held it when it was saved."""
 
-from __future__ import annotations
-
 import importlib
 import sys
 from importlib.machinery import ModuleSpec

@@ -1,7 +1,5 @@
 """Rebuilding nested containers with their tensors replaced."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
@@ -10,7 +8,6 @@ from typing import Any
 
 def map_leaves(value: Any, kinds: tuple[type, ...], convert: Callable[[Any], Any]) -> Any:
     """Convert instances of ``kinds`` in mappings, lists, tuples and dataclasses, keeping each container's type."""
-
     converted = 0
 
     def visit(value: Any) -> Any:
@@ -19,11 +16,13 @@ def map_leaves(value: Any, kinds: tuple[type, ...], convert: Callable[[Any], Any
             converted += 1
             return convert(value)
         if isinstance(value, Mapping):
-            before, items = converted, {key: visit(item) for key, item in value.items()}
-            # A configuration object may be read-only, and has nothing to replace.
+            before = converted
+            items = {key: visit(item) for key, item in value.items()}
+            # Rebuild a mapping that is no dict only if it changed: a configuration object may be read-only.
             return _with_items(value, items) if converted > before or isinstance(value, dict) else value
         if isinstance(value, (list, tuple)):
-            return getattr(type(value), "_make", type(value))([visit(item) for item in value])
+            build = getattr(type(value), "_make", type(value))  # A named tuple is built by _make.
+            return build([visit(item) for item in value])
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             # A field with init=False may not have been set yet.
             names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]

@@ -45,7 +45,7 @@ def test_exported_names_are_exactly_these(name):
     assert [each for each in module.__all__ if not getattr(module, each).__doc__] == []
 
 
-@pytest.mark.parametrize("name", ["accel", "accel.hf"])
+@pytest.mark.parametrize("name", ["accel", "accel.nn", "accel.data", "accel.hf"])
 def test_type_checkers_see_the_names_that_load_lazily(name):
     module = importlib.import_module(name)
     stub = ast.parse(Path(module.__file__).with_suffix(".pyi").read_text())

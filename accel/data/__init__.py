@@ -1,26 +1,5 @@
-"""Masks, batches and packing for language models."""
+"""Masks, batches and packing for language models. No rank waits for another, except in ``get_batch`` with a group."""
 
-from accel.data.batches import Batch, get_batch, get_generation_batch
-from accel.data.chunking import ConcatDataset, Concatenator
-from accel.data.masks import (
-    get_document_boundaries,
-    get_ltor_masks_and_position_ids,
-    get_tune_attention_mask,
-    to_additive_mask,
-    to_keep_mask,
-)
-from accel.data.packing import pack
+import lazy_loader as _lazy_loader
 
-__all__ = [
-    "Batch",
-    "ConcatDataset",
-    "Concatenator",
-    "get_batch",
-    "get_document_boundaries",
-    "get_generation_batch",
-    "get_ltor_masks_and_position_ids",
-    "get_tune_attention_mask",
-    "pack",
-    "to_additive_mask",
-    "to_keep_mask",
-]
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

@@ -17,6 +17,16 @@ from accel.errors import ArgumentError, require_choice, require_int
 
 
 class Batch(NamedTuple):
+    """What a language model's training step needs, on the device. B is the number of rows and S their length.
+
+    Attributes:
+        tokens: The ``[B, S]`` inputs, in int64.
+        labels: The ``[B, S]`` tokens that follow them.
+        loss_mask: ``[B, S]`` floats: 1 where the label counts towards the loss, and 0 elsewhere.
+        attention_mask: ``[B, 1, S, S]`` or ``[1, 1, S, S]`` bools, with True for hidden. None without ``dense_mask``.
+        position_ids: The ``[B, S]`` positions.
+    """
+
     tokens: Tensor
     labels: Tensor
     loss_mask: Tensor
@@ -26,11 +36,21 @@ class Batch(NamedTuple):
     def for_pipeline(
         self, dtype: torch.dtype | None = None
     ) -> tuple[tuple[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]:
-        """``(tokens, position_ids, attention_mask), (labels, loss_mask)``, with the floats cast to ``dtype``."""
+        """Arrange the batch for DeepSpeed's pipeline engine.
+
+        Args:
+            dtype: float16, bfloat16 or float32, to cast the loss mask to.
+
+        Returns:
+            ``(tokens, position_ids, attention_mask), (labels, loss_mask)``.
+
+        Raises:
+            ArgumentError: ``dtype`` is another one, or the batch has no attention mask.
+        """
         require_choice("dtype", dtype, (None, torch.float16, torch.bfloat16, torch.float32))
         if self.attention_mask is None:
             raise ArgumentError("Pipeline stages pass only tensors, but this batch has no mask. Use dense_mask=True.")
-        inputs = self.tokens, self.position_ids.contiguous(), self.attention_mask  # Stages send only dense tensors.
+        inputs = self.tokens, self.position_ids.contiguous(), self.attention_mask  # An expanded view cannot be sent.
         return inputs, (self.labels, self.loss_mask.to(dtype or self.loss_mask.dtype))
 
 
@@ -44,10 +64,27 @@ def get_batch(
     eod_mask_loss: bool = False,
     dense_mask: bool = True,
 ) -> Batch:
-    """Move the next ``{"text": [B, S + 1]}`` to the device, shift it by one, and build its masks.
+    """Move the next rows of tokens to the device, shift them by one for the labels, and build their masks.
 
-    A ``pad_mask`` beside ``text`` has 0 for padding, whose labels then leave the loss. With a ``group``, its first rank
-    reads and the others pass None; if the data ends or is malformed, all of them raise.
+    With a ``group``, all its ranks must call, and all of them raise if the data ends or is malformed. Without one,
+    each rank keeps its own data and none waits.
+
+    Args:
+        source: A dict whose ``"text"`` holds ``[B, S + 1]`` token ids, or an iterator of such dicts. An optional
+            ``"pad_mask"`` of the same shape has 0 for padding, whose labels then do not count towards the loss.
+        group: A model-parallel group. Its first rank reads ``source`` and broadcasts, and the others may pass None.
+        eod_token: The id of the end-of-document token. The options that look for documents need it.
+        reset_position_ids: Count positions from 0 in each document.
+        reset_attention_mask: Hide earlier documents of the row.
+        eod_mask_loss: Leave out of the loss the label that follows an end-of-document token.
+        dense_mask: False builds no attention mask, and so nothing that is quadratic in the length.
+
+    Returns:
+        The batch, on this process's device.
+
+    Raises:
+        ArgumentError: The data is malformed, an option lacks ``eod_token``, or the mask would not fit in memory.
+        StopIteration: The iterator has ended.
     """
     require_eod(eod_token, reset_position_ids or reset_attention_mask or eod_mask_loss)
     if group is None:
@@ -74,7 +111,23 @@ def get_generation_batch(
     reset_attention_mask: bool = False,
     dense_mask: bool = True,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """``(tokens, attention_mask, position_ids)`` on the device, for one prompt or for rows of equal length."""
+    """Move prompts to the device, and build their mask and positions.
+
+    Args:
+        context_tokens: The token ids of one prompt, or of several of equal length, as lists, an array or a tensor.
+        micro_batch_size: Reshape the tokens into this many rows.
+        eod_token: The id of the end-of-document token. The options that look for documents need it.
+        reset_position_ids: Count positions from 0 in each document.
+        reset_attention_mask: Hide earlier documents of the row.
+        dense_mask: False builds no attention mask, and so nothing that is quadratic in the length.
+
+    Returns:
+        ``(tokens, attention_mask, position_ids)``, shaped as in a ``Batch``.
+
+    Raises:
+        ArgumentError: The tokens are not integers in equal rows, an option lacks ``eod_token``, or the mask would not
+            fit in memory.
+    """
     tokens = torch.atleast_2d(_as_tensor("context_tokens", context_tokens))
     if micro_batch_size is not None:
         if tokens.numel() % require_int("micro_batch_size", micro_batch_size, 1):
@@ -111,6 +164,7 @@ def _as_tensor(name: str, value: Any) -> Tensor:
 
 
 def _read(source: Any) -> dict[str, Tensor]:
+    """The next item's tokens, and its padding mask if it has one, checked on the host."""
     item = next(source) if isinstance(source, Iterator) else source
     if not isinstance(item, Mapping) or "text" not in item:
         found = f"the keys {list(item)}" if isinstance(item, Mapping) else type(item).__name__

@@ -1,7 +1,5 @@
 """Joining samples in the order in which they come."""
 
-from __future__ import annotations
-
 import random
 import warnings
 import zlib
@@ -18,10 +16,18 @@ from accel.launch import ranks
 
 
 class Concatenator:
-    """For ``dataset.map(Concatenator(2048), batched=True)``: whole samples, in order, up to ``chunk_size`` a row.
+    """Joins whole samples in their order, for ``dataset.map(Concatenator(2048), batched=True)``.
 
-    The samples within a row are shuffled, unless ``seed`` is None. Rows are padded only if ``pad_token_id`` is given.
     Nothing is carried from one batch to the next, so no token is left behind at the end, or in another process.
+
+    Args:
+        chunk_size: The most tokens in a row.
+        seed: Seeds the shuffle of the samples within each row. None keeps their order.
+        overflow: What to do with a sample that is longer than a row: ``"error"``, ``"split"`` or ``"truncate"``.
+        pad_token_id: Pad each row to ``chunk_size`` with this. By default rows differ in length.
+
+    Raises:
+        ArgumentError: An option is invalid.
     """
 
     def __init__(
@@ -34,15 +40,28 @@ class Concatenator:
         self._pad_token_id = None if pad_token_id is None else require_int("pad_token_id", pad_token_id)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, list[Any]]:
+        """Join one batch of samples into rows. An ``AccelWarning`` counts any tokens that truncation drops.
+
+        Args:
+            batch: Columns with one entry per sample, ``input_ids`` among them.
+
+        Returns:
+            Columns with one entry per row: ``input_ids``, ``labels``, ``position_ids`` and any other per-token field.
+
+        Raises:
+            ArgumentError: ``map`` was not given ``batched=True``, or a sample is malformed or too long.
+        """
         under_map = is_batch_of_map(batch)
-        if not under_map and (not isinstance(batch, Mapping) or any(map(np.isscalar, batch.get("input_ids", ())[:1]))):
+        is_columns = under_map or isinstance(batch, Mapping)
+        first_ids = batch.get("input_ids", ())[:1] if is_columns and not under_map else ()
+        if not is_columns or any(map(np.isscalar, first_ids)):  # A number in place of a list means one sample.
             raise ArgumentError("Concatenator takes a dict of columns of token lists. Call map() with batched=True.")
         samples = read_samples(batch)
         pieces = cut_to_fit(samples.lengths, self._chunk_size, self._overflow, "Sample {} of this batch")
         if dropped := samples.lengths.sum() - pieces.sizes.sum():
             # map() may run in other processes, where a count kept on this object would never be seen.
             message = f"Concatenator dropped {dropped} of this batch's {samples.lengths.sum()} tokens by truncation."
-            warnings.warn_explicit(message, AccelWarning, __file__, 0)  # With no registry, so equal losses all show.
+            warnings.warn_explicit(message, AccelWarning, __file__, 0)  # warn() would hide a repeated message.
         fields = {name: np.concatenate(blocks) for name, blocks in samples.fields.items() if blocks}
         result: dict[str, list[Any]] = {name: [] for name in (*samples.fields, "labels", "position_ids")}
         for spans in self._rows(pieces):
@@ -61,6 +80,7 @@ class Concatenator:
         return result
 
     def _rows(self, pieces: Pieces) -> Iterator[list[slice]]:
+        """For each row, the spans of its pieces among the batch's tokens."""
         spans: list[slice] = []
         used = 0
         for start, size in zip(pieces.starts.tolist(), pieces.sizes.tolist(), strict=True):
@@ -74,10 +94,23 @@ class Concatenator:
 
 
 class ConcatDataset(PackedRows):
-    """The samples' tokens end to end, cut into rows of ``chunk_size`` like those of ``pack``.
+    """Lays the samples' tokens end to end, and cuts them into rows like those of ``pack``, the same on every rank.
 
-    A last, partial row is filled up (``tail="pad"``), left out and counted in ``report`` (``"drop"``), or an
-    ``"error"``. A sample that is cut goes on in the next row as a new document.
+    A sample that is cut goes on in the next row as a new document.
+
+    Args:
+        samples: Token lists, arrays or tensors; dicts with ``input_ids``; a dict of columns; or a ``datasets.Dataset``.
+            Other fields with one number per token, such as ``labels``, are packed along. Tokens whose
+            ``attention_mask`` is 0 are removed.
+        chunk_size: The number of tokens in a row.
+        tail: What to do with a last, partial row: ``"pad"`` it, ``"drop"`` it, or raise an ``"error"``.
+        pad_token_id: What fills the end of a row.
+        dense_mask: False gives rows no ``attention_mask``. The model must then tell documents by their positions.
+        progress: Show a progress bar on rank 0.
+
+    Raises:
+        ArgumentError: A sample is malformed, an option is invalid, or the tokens do not fill the rows as ``tail``
+            demands.
     """
 
     def __init__(
@@ -95,7 +128,7 @@ class ConcatDataset(PackedRows):
         hidden = not (progress and ranks.is_rank_0())
         with tqdm(total=count_samples(samples), desc="Concatenating", unit=" samples", disable=hidden) as bar:
             read = read_samples(samples, bar.update)
-        total, ends = int(read.lengths.sum()), np.cumsum(read.lengths)
+        total = int(read.lengths.sum())
         if tail == "error" and total % chunk_size:
             raise ArgumentError(
                 f"{total} tokens leave {total % chunk_size} over in rows of {chunk_size}. Pass tail='pad' or 'drop'."
@@ -103,7 +136,8 @@ class ConcatDataset(PackedRows):
         if tail == "drop" and 0 < total < chunk_size:
             raise ArgumentError(f"{total} tokens do not fill one row of {chunk_size}. Pass tail='pad', or more data.")
         kept = total - total % chunk_size if tail == "drop" else total
-        # Both runs are sorted, so a stable sort only merges them.
+        # Cut wherever a row starts or a sample ends. Both lists are sorted, so a stable sort only merges them.
+        ends = np.cumsum(read.lengths)
         cuts = np.sort(np.concatenate([np.arange(0, kept, chunk_size), ends[ends < kept], [kept]]), kind="stable")
         sizes = np.diff(cuts)
         starts = cuts[:-1][sizes > 0]

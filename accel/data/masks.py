@@ -14,7 +14,7 @@ from accel.device.binding import get_backend
 from accel.errors import ArgumentError, require_int
 from accel_backends.cpu import Cpu
 
-_SURELY_FITS = 1 << 22
+_SURELY_FITS = 1 << 22  # Bytes. For a smaller mask, nobody asks how much memory is free.
 
 
 def get_ltor_masks_and_position_ids(
@@ -26,10 +26,25 @@ def get_ltor_masks_and_position_ids(
     *,
     dense_mask: bool = True,
 ) -> tuple[Tensor | None, Tensor, Tensor]:
-    """Megatron's ``(attention_mask, loss_mask, position_ids)`` for ``[B, S]`` tokens, on their device.
+    """Build Megatron's masks and positions for a left-to-right model, without reading from the device.
 
-    The mask is ``[B, 1, S, S]`` with ``reset_attention_mask``, otherwise ``[1, 1, S, S]``, and None without
-    ``dense_mask``. An end-of-document token belongs to the document that it ends.
+    An end-of-document token belongs to the document that it ends.
+
+    Args:
+        data: ``[B, S]`` token ids.
+        eod_token: The id of the end-of-document token. The options that look for documents need it.
+        reset_position_ids: Count positions from 0 in each document.
+        reset_attention_mask: Hide earlier documents of the row.
+        eod_mask_loss: Put 0 in the loss mask at each end-of-document token.
+        dense_mask: False builds no attention mask, and so nothing that is quadratic in the length.
+
+    Returns:
+        ``(attention_mask, loss_mask, position_ids)`` on the device of ``data``. The attention mask has True for hidden.
+        It is ``[B, 1, S, S]`` with ``reset_attention_mask``, otherwise ``[1, 1, S, S]``. The other two are ``[B, S]``.
+
+    Raises:
+        ArgumentError: ``data`` is not a matrix of integers, an option lacks ``eod_token``, or the mask would take more
+            than half of the free memory.
     """
     require_tokens("data", data)
     require_eod(eod_token, reset_position_ids or reset_attention_mask or eod_mask_loss)
@@ -42,13 +57,23 @@ def get_ltor_masks_and_position_ids(
         _require_room((batch if reset_attention_mask else 1, 1, length, length), data.device, remedy)
         mask = _document_mask(ends) if reset_attention_mask else _causal(positions)[None, None]
     loss_mask = (~ends).float() if eod_mask_loss else torch.ones_like(data, dtype=torch.float32)
-    return mask, loss_mask, positions - _document_starts(ends) if reset_position_ids else positions.expand_as(data)
+    position_ids = positions - _document_starts(ends) if reset_position_ids else positions.expand_as(data)
+    return mask, loss_mask, position_ids
 
 
 def get_tune_attention_mask(padding_mask: Tensor) -> Tensor:
-    """The ``[B, 1, S, S]`` causal mask that also hides padding, on either side. In the input, 1 is a real token.
+    """Build a causal mask that also hides padding, on either side of the tokens.
 
-    A floating-point mask could be an additive one, so it is read back from the device and checked.
+    Args:
+        padding_mask: ``[B, S]``, with 1 or True for a token and 0 for padding. Floats are read back from the device,
+            to check that they are not an additive mask.
+
+    Returns:
+        ``[B, 1, S, S]`` bools on the same device, with True for hidden.
+
+    Raises:
+        ArgumentError: ``padding_mask`` is not a matrix or looks additive, or the result would take more than half of
+            the free memory.
     """
     if not isinstance(padding_mask, Tensor) or padding_mask.dim() != 2:
         raise ArgumentError(f"padding_mask must be a [batch, length] tensor, but is {_describe(padding_mask)}.")
@@ -56,28 +81,63 @@ def get_tune_attention_mask(padding_mask: Tensor) -> Tensor:
     batch, length = padding_mask.shape
     remedy = "Use a smaller batch, or pad on the right and give attention is_causal=True instead of a mask."
     _require_room((batch, 1, length, length), padding_mask.device, remedy)
-    return _causal(torch.arange(length, device=padding_mask.device)) | (padding_mask == 0)[:, None, None]
+    is_padding = (padding_mask == 0)[:, None, None]
+    return _causal(torch.arange(length, device=padding_mask.device)) | is_padding
 
 
 def get_document_boundaries(data: Tensor, eod_token: int) -> tuple[Tensor, int]:
-    """Flash attention's ``(cu_seqlens, max_seqlen)`` for the rows laid end to end. A row's end also ends a document.
+    """Find where documents start and end, in the form that flash attention takes.
 
-    The shape depends on the data, so this reads from the device. Call it on tokens that are still on the host.
+    The result's shape depends on the data, so this reads from the device. Call it while the tokens are on the host.
+
+    Args:
+        data: ``[B, S]`` token ids. The rows are laid end to end, and a row's end also ends a document.
+        eod_token: The id of the end-of-document token.
+
+    Returns:
+        ``(cu_seqlens, max_seqlen)``: int32 offsets from 0 to B * S on the device of ``data``, and the length of the
+        longest document.
+
+    Raises:
+        ArgumentError: ``data`` is not a matrix of integers, or ``eod_token`` is not an id.
     """
     require_tokens("data", data)
     require_eod(eod_token, True)
-    boundaries = torch.from_numpy(_boundaries(_document_ends(data, eod_token).cpu())).int()
-    return boundaries.to(data.device), int(boundaries.diff().max()) if data.numel() else 0
+    ends = _document_ends(data, eod_token).cpu()
+    boundaries = torch.from_numpy(_boundaries(ends)).int()
+    longest = int(boundaries.diff().max()) if data.numel() else 0
+    return boundaries.to(data.device), longest
 
 
 def to_keep_mask(mask: Tensor) -> Tensor:
-    """The form that ``scaled_dot_product_attention`` takes: True where attention is allowed."""
+    """Convert a mask to the form that ``scaled_dot_product_attention`` takes.
+
+    Args:
+        mask: Bools with True for hidden.
+
+    Returns:
+        Bools with True where attention is allowed.
+
+    Raises:
+        ArgumentError: ``mask`` is not a bool tensor.
+    """
     _require_bool(mask)
     return ~mask
 
 
 def to_additive_mask(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The form to add to scores: 0 where attention is allowed, and the dtype's lowest finite value elsewhere."""
+    """Convert a mask to the form that is added to attention scores.
+
+    Args:
+        mask: Bools with True for hidden.
+        dtype: That of the scores.
+
+    Returns:
+        0 where attention is allowed, and the dtype's lowest finite value elsewhere.
+
+    Raises:
+        ArgumentError: ``mask`` is not a bool tensor, or ``dtype`` is not floating-point.
+    """
     _require_bool(mask)
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise ArgumentError(f"dtype must be that of the scores, such as torch.bfloat16, but is {dtype!r}.")
@@ -96,12 +156,14 @@ def _document_ends(data: Tensor, eod_token: int | None) -> Tensor:
 
 
 def _document_starts(ends: Tensor) -> Tensor:
-    """For each token, where its document begins. cummax would be shorter, but not every vendor has a kernel for it."""
-    begins = torch.cat([torch.ones_like(ends[:, :1]), ends[:, :-1]], 1)
-    document = begins.cumsum(1)
+    """For each token, the position at which its document starts."""
+    # cummax would be shorter, but not every vendor has a kernel for it: Gaudi's bridge 1.19 runs it on the host.
+    is_first = torch.cat([torch.ones_like(ends[:, :1]), ends[:, :-1]], 1)
+    document = is_first.cumsum(1)  # Counts from 1.
     positions = torch.arange(ends.shape[1], dtype=torch.int32, device=ends.device).expand_as(ends)
-    table = positions.new_zeros((len(ends), ends.shape[1] + 1))
-    return table.scatter_(1, document * begins, positions).gather(1, document)  # Slot 0 takes the other tokens.
+    starts = positions.new_zeros((len(ends), ends.shape[1] + 1))
+    starts.scatter_(1, document * is_first, positions)  # Tokens that start no document all land in slot 0.
+    return starts.gather(1, document)
 
 
 def _boundaries(ends: Tensor) -> np.ndarray:
@@ -114,10 +176,12 @@ def _document_mask(ends: Tensor) -> Tensor:
     batch, length = ends.shape
     if not ends.is_cpu or torch.compiler.is_compiling():
         positions = torch.arange(length, dtype=torch.int32, device=ends.device)
-        return (positions < _document_starts(ends)[:, None, :, None]).logical_or_(_causal(positions))
-    # The CPU's comparisons write bools many times slower than a fill, so fill, and copy each document's triangle in.
+        in_earlier_document = positions < _document_starts(ends)[:, None, :, None]
+        return in_earlier_document.logical_or_(_causal(positions))
+    # On the CPU a fill is many times faster than a comparison. So hide all, then copy in each document's triangle.
     mask = torch.ones((batch, 1, length, length), dtype=torch.bool, device="cpu")
     rows = mask.numpy().reshape(batch * length, length)
+    # A causal mask made of overlapping windows on one short array, so that it takes no quadratic memory.
     triangle = np.lib.stride_tricks.sliding_window_view(np.arange(2 * length) > length, length)[::-1]
     for start, stop in pairwise(_boundaries(ends).tolist()):
         column, size = start % length, stop - start
@@ -132,8 +196,8 @@ def _require_room(shape: tuple[int, ...], device: torch.device, remedy: str) -> 
     backend = Cpu() if device.type == "cpu" else get_backend()
     if backend.name == device.type:
         stats = backend.memory_stats(device)
-        # Attention needs at least as much again, for the mask's inverse or the scores.
-        if 2 * size > (free := stats["total"] - stats["allocated"]):
+        free = stats["total"] - stats["allocated"]
+        if 2 * size > free:  # Attention needs at least as much again, for the mask's inverse or the scores.
             raise ArgumentError(
                 f"A dense {list(shape)} mask takes {size / 2**30:.3g} GiB, more than half of the "
                 f"{free / 2**30:.3g} GiB free on {device}. {remedy}"

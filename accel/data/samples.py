@@ -1,7 +1,5 @@
 """Reading tokenised samples, in whatever form they come, into flat arrays."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
@@ -25,7 +23,7 @@ class Samples(NamedTuple):
 
 
 def read_samples(source: Any, advance: Callable[[int], object] = int) -> Samples:
-    """``advance`` is told how many more samples have been read."""
+    """Check the samples and flatten them. ``advance`` is told how many more have been read, for a progress bar."""
     samples = _read_arrow(source, advance) or _read_records(_records(source), advance)
     if any(block.min(initial=0) < 0 for block in samples.fields["input_ids"]):
         sample = _first_sample(samples, np.concatenate(samples.fields["input_ids"]) < 0)
@@ -39,6 +37,7 @@ def count_samples(source: Any) -> int | None:
 
 
 def _first_sample(samples: Samples, flags: np.ndarray) -> int:
+    """The index of the sample that holds the first flagged token."""
     return int(np.searchsorted(np.cumsum(samples.lengths), flags.argmax(), side="right"))
 
 
@@ -59,14 +58,16 @@ def _strip_padding(samples: Samples) -> Samples:
 
 
 def is_batch_of_map(source: Any) -> bool:
+    """Whether this is the batch that ``Dataset.map`` passes: ``LazyBatch``, in datasets/formatting/formatting.py."""
     return isinstance(source, getattr(sys.modules.get("datasets.formatting.formatting"), "LazyBatch", ()))
 
 
 def _arrow_tables(source: Any) -> Iterable[Any]:
     """The Arrow tables behind a Dataset or a batch of its map(), if they are what reading it would give."""
     if is_batch_of_map(source):
-        # Python lists cost far more to make than the packing does. Once made, they may have been edited.
-        return [source.pa_table.select(list(source))] if getattr(source, "keys_to_format", None) == set(source) else ()
+        # A column that has been turned into Python lists may have been edited. Otherwise avoid that slow step.
+        is_unread = getattr(source, "keys_to_format", None) == set(source)
+        return [source.pa_table.select(list(source))] if is_unread else ()
     dataset_class: Any = getattr(sys.modules.get("datasets"), "Dataset", ())
     if not isinstance(source, dataset_class) or source.format["type"] == "custom":
         return ()
@@ -75,21 +76,23 @@ def _arrow_tables(source: Any) -> Iterable[Any]:
 
 
 def _token_columns(schema: Any) -> list[str] | None:
+    """The columns that hold a list of numbers per sample, or None if the schema is not that of valid samples."""
     import pyarrow as pa
 
     names = []
     for column in schema:
         item = getattr(column.type, "value_type", column.type)
         numeric = pa.types.is_integer(item) or pa.types.is_floating(item) or pa.types.is_boolean(item)
-        if column.name in _INTEGER_FIELDS and not (pa.types.is_integer(item) and item != column.type):
+        is_list = item != column.type
+        if column.name in _INTEGER_FIELDS and not (is_list and pa.types.is_integer(item)):
             return None
-        if numeric and item != column.type:
+        if is_list and numeric:
             names.append(column.name)
     return names if "input_ids" in names and "position_ids" not in schema.names else None
 
 
 def _read_arrow(source: Any, advance: Callable[[int], object]) -> Samples | None:
-    """None for anything but well-formed Arrow data: reading by record then copes, or names the bad sample."""
+    """The fast path. It gives None for anything but well-formed Arrow data, and ``_read_records`` takes over."""
     fields: Fields = {}
     lengths = []
     for table in _arrow_tables(source):
@@ -146,7 +149,8 @@ def _aligned_fields(index: int, record: Mapping[str, Any]) -> dict[str, np.ndarr
         raise ArgumentError(f"Sample {index} has position_ids, which packing would replace. Remove that field.")
     arrays = {name: array for name, value in record.items() if (array := _numbers(value)) is not None}
     for name in _INTEGER_FIELDS:
-        array, kinds = arrays.get(name), "biuf" if name == "attention_mask" else "iu"
+        array = arrays.get(name)
+        kinds = "biuf" if name == "attention_mask" else "iu"  # NumPy's codes for bool, int, unsigned and float.
         if name in record and (array is None or (array.size and array.dtype.kind not in kinds)):
             raise ArgumentError(
                 f"The {name} of sample {index} must be a flat list of integers, but is {record[name]!r:.60}. {_FORMS}"

@@ -1,7 +1,5 @@
 """TrainingArguments that suit this process's backend."""
 
-from __future__ import annotations
-
 import dataclasses
 import difflib
 import inspect
@@ -30,10 +28,23 @@ _DEFAULTS = {"output_dir": "trainer_output", "log_on_each_node": False, "ddp_fin
 def training_arguments(
     namespace: Any = None, /, *, cls: type[TrainingArguments] = TrainingArguments, **overrides: Any
 ) -> TrainingArguments:
-    """``TrainingArguments``, or its subclass ``cls``, with this backend's precision and collective library.
+    """Build transformers' ``TrainingArguments`` with this backend's precision and collective library.
 
-    Keywords win over ``namespace``, whose unrelated names and None values are ignored. ``batch_size`` is the training
-    batch of one device. Every rank calls. This starts the process group, if the job needs one and has none.
+    Every rank must call. This starts the process group, if the job needs one and has none. Under ZeRO-3, call it before
+    loading the model.
+
+    Args:
+        namespace: An ``argparse.Namespace``. Its None values and unrelated names are ignored.
+        cls: A subclass to build instead, such as ``trl.SFTConfig``.
+        **overrides: Settings of ``cls``, which win over the namespace. ``batch_size`` is the training batch of one
+            device. Settings that transformers 5 renamed work under either version.
+
+    Returns:
+        An instance of ``cls``.
+
+    Raises:
+        ArgumentError: A keyword is unknown, two settings contradict each other or the backend, or ``cls`` refuses them.
+        DeviceError: The chip lacks the precision that was asked for, or transformers chose another device than accel.
     """
     settings = _settings_of(cls)
     known = settings.keys() | _RENAMED
@@ -43,8 +54,9 @@ def training_arguments(
             f"{cls.__name__} has no {name} with transformers {transformers.__version__}. {guess}Correct or remove it."
         )
     added = settings.keys() - _FIELDS.keys()
-    options, keywords = _translate(_from_namespace(namespace, known), added), _translate(overrides, added)
-    if any(keywords.get(name) for name in _PRECISIONS):
+    options = _translate(_from_namespace(namespace, known), added)
+    keywords = _translate(overrides, added)
+    if any(keywords.get(name) for name in _PRECISIONS):  # bf16=True must also cancel the namespace's --fp16.
         options.update(dict.fromkeys(_PRECISIONS, False))
     options = {**_defaults(settings), **options, **keywords}
     _choose_precision(options)
@@ -90,7 +102,7 @@ def _from_namespace(namespace: Any, known: set[str]) -> dict[str, Any]:
     given = {name: value for name, value in vars(namespace).items() if name in known and value is not None}
     if isinstance(given.get("debug"), bool):  # A script's own --debug switch, not transformers' list of options.
         del given["debug"]
-    if given.get("deepspeed") is True:  # As deepspeed.add_config_arguments() has it.
+    if given.get("deepspeed") is True:  # deepspeed.add_config_arguments() makes it a switch, beside a path.
         given["deepspeed"] = getattr(namespace, "deepspeed_config", None)
         if not given["deepspeed"]:
             raise ArgumentError("--deepspeed is set but names no configuration. Pass --deepspeed_config too.")
@@ -110,12 +122,13 @@ def _translate(given: dict[str, Any], added: set[str]) -> dict[str, Any]:
     if "group_by_length" not in _FIELDS and options.pop("group_by_length", False):
         options["train_sampling_strategy"] = "group_by_length"
     if "warmup_ratio" in options or "warmup_steps" in options:
-        ratio, steps = options.pop("warmup_ratio", 0) or 0, options.get("warmup_steps") or 0
+        ratio = options.pop("warmup_ratio", 0) or 0
+        steps = options.get("warmup_steps") or 0
         require_number("warmup_steps", steps)
         if require_number("warmup_ratio", ratio) >= 1:  # transformers 5 would take 1.0 for one step.
             raise ArgumentError(f"warmup_ratio must be at least 0 and below 1, but is {ratio}. Or give warmup_steps.")
         options["warmup_steps"] = warmup = steps or ratio
-        if "warmup_ratio" in _FIELDS:
+        if "warmup_ratio" in _FIELDS:  # transformers 4 takes a fraction only under that name.
             options["warmup_steps"], options["warmup_ratio"] = (0, warmup) if warmup < 1 else (warmup, 0.0)
     return options | {name: given[name] for name in added & given.keys()}
 
@@ -130,7 +143,7 @@ def _choose_precision(options: dict[str, Any]) -> None:
                 raise DeviceError(
                     f"{hardware_name()} does not support {flag}. Leave it out to use {preferred_dtype()}."
                 )
-    if options["fp16"]:  # The Trainer's default optimizer is fused, and not every vendor's applies the loss scale.
+    if options["fp16"]:  # The default optimizer is fused, which may ignore the loss scale: Limit.FUSED_WITH_SCALER.
         options.setdefault("optim", "adamw_torch")
 
 
@@ -138,12 +151,12 @@ def _choose_device(options: dict[str, Any]) -> None:
     collectives, asked = get_backend().collectives, options.get("ddp_backend")
     if asked not in (None, collectives):
         raise ArgumentError(f"ddp_backend is {asked!r}, but {hardware_name()} uses {collectives!r}. Leave it out.")
-    # Without use_cpu, ranks on the host would each train alone and say nothing.
+    # Without use_cpu, CPU ranks would each train alone in silence. See _prepare_backend in accelerate/state.py.
     on_host = torch.empty(0, device=get_device()).is_cpu
     if options.get("use_cpu") and not on_host:
         raise ArgumentError(f"use_cpu is set, but accel runs on {get_device()}. Set ACCEL_BACKEND=cpu instead.")
     init_distributed(timeout=options.get("ddp_timeout", 1800), force=bool(options.get("deepspeed")))
-    # Given a library but no group, accelerate fails on asking for the world size.
+    # With a ddp_backend but no process group, accelerate's PartialState fails when it asks for the world size.
     options.update(use_cpu=on_host, ddp_backend=collectives if ranks.active_dist() else None)
 
 
@@ -160,7 +173,7 @@ def _keep_to_one_device(arguments: Any) -> None:
         warnings.warn(message, AccelWarning, stacklevel=3)
     if arguments.n_gpu > 1:
         # With no launcher the Trainer would use DataParallel, and multiply the batch by the number of visible GPUs.
-        # It has no public switch, and sets this attribute itself for model parallelism.
+        # There is no public switch. Trainer.__init__ in transformers/trainer.py sets this for model parallelism.
         arguments._n_gpu = 1
         if arguments.n_gpu != 1:
             raise DeviceError(

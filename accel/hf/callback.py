@@ -1,7 +1,5 @@
 """An EMA for the transformers Trainer."""
 
-from __future__ import annotations
-
 import functools
 import sys
 import warnings
@@ -22,9 +20,21 @@ _FOLDER = "ema"
 
 
 class EMACallback(TrainerCallback):
-    """Averages after each step, evaluates on the averages, and saves and resumes them with each checkpoint.
+    """Keeps an ``accel.EMA`` under the transformers Trainer, and saves and resumes it with each checkpoint.
 
-    ``options`` are those of ``accel.EMA``, which is this callback's ``ema`` once training has begun.
+    Every rank must pass one to its Trainer. During training it raises ``AccelError`` if the Trainer saves, evaluates or
+    resumes in a way that leaves the averages out.
+
+    Args:
+        decay: That of ``accel.EMA``.
+        evaluate: Run ``evaluate()`` and ``predict()`` on the averages instead of the live weights.
+        **options: Further keywords of ``accel.EMA``.
+
+    Attributes:
+        ema: The ``accel.EMA``, or None until training has begun.
+
+    Raises:
+        ArgumentError: ``accel.EMA`` refuses ``decay`` or an option.
     """
 
     def __init__(self, decay: float = 0.999, *, evaluate: bool = True, **options: Any) -> None:
@@ -38,22 +48,26 @@ class EMACallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **others: Any) -> None:
         trainer, resumed_from = _running_trainer()
-        for name in ("_save_checkpoint", "_get_output_dir"):
+        for name in ("_save_checkpoint", "_get_output_dir"):  # Private methods, in transformers/trainer.py.
             if not callable(getattr(trainer, name, None)):
                 raise _unknown_trainer(f"has no {name}()")
         if resumed_from is True or (state.global_step and not resumed_from):
             raise _unknown_trainer("resumed without showing from which folder")
-        self.ema, self._saved_step = self._build(model), None
+        self.ema = self._build(model)
+        self._saved_step = None
         if resumed_from:
             self.ema.load(Path(resumed_from) / _FOLDER)
-        if trainer is self._trainer:
+        if trainer is self._trainer:  # A second train(). Its methods are wrapped already.
             return
         trainer._save_checkpoint = self._with_averages(trainer._save_checkpoint)
         if self._evaluate:
-            trainer.evaluate, trainer.predict = self._on_averages(trainer.evaluate), self._on_averages(trainer.predict)
+            trainer.evaluate = self._on_averages(trainer.evaluate)
+            trainer.predict = self._on_averages(trainer.predict)
         self._trainer = trainer
 
     def _on_averages(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a method so that the model holds the averages while it runs. Callbacks are told only afterwards."""
+
         @functools.wraps(method)
         def swapped(*arguments: Any, **options: Any) -> Any:
             if self._swapped or self.ema is None:  # evaluate() calls itself for a dict of datasets.
@@ -85,7 +99,7 @@ class EMACallback(TrainerCallback):
         self.ema.update()
 
     def _with_averages(self, save_checkpoint: Callable[..., Any]) -> Callable[..., Any]:
-        """on_save() would be too late: the Trainer has by then deleted older checkpoints."""
+        """Wrap ``_save_checkpoint`` to save the averages first. By on_save(), it has deleted older checkpoints."""
 
         def save(model: Any, trial: Any, *arguments: Any, **options: Any) -> Any:
             assert self.ema is not None
@@ -126,7 +140,7 @@ def _unknown_trainer(fault: str) -> AccelError:
 
 
 def _running_trainer() -> tuple[Any, Any]:
-    """Callbacks are given neither the Trainer nor the folder resumed from, and hear of no evaluation in advance."""
+    """The Trainer and the folder that it resumed from, found on the call stack: callbacks are given neither."""
     frame: Any = sys._getframe()
     while frame is not None:
         if isinstance(frame.f_locals.get("self"), Trainer) and "resume_from_checkpoint" in frame.f_locals:

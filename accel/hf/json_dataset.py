@@ -24,15 +24,28 @@ with require_extra("hf"):
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _CACHE_VERSION = 2
+_GROUP_AND_OTHERS_READ = 0o044
 
 
 def load_json_dataset(
     files: Files | Mapping[str, Files], cache_dir: str | os.PathLike[str] | None = None, *, field: str | None = None
 ) -> Any:
-    """A ``Dataset`` of the records in paths or glob patterns, or a ``DatasetDict`` for a mapping of splits to them.
+    """Load JSON or JSON Lines files, compressed or not, as a memory-mapped dataset that is cached by their contents.
 
-    Every rank calls. Rank 0 builds the cache while the others wait, then the first rank of any node that cannot see it.
-    An error on one rank is raised on all. ``field`` names the key that holds the records, as in ``{"data": [...]}``.
+    Every rank must call, and an error on one is raised on all. Rank 0 builds the cache while the others wait, then the
+    first rank of any node that cannot see it. Do not wrap the call in ``rank_0_first``.
+
+    Args:
+        files: A path or a glob pattern, several of them, or a mapping from the names of splits to such.
+        cache_dir: Where to keep the cache. By default, in that of ``datasets``.
+        field: The key that holds the records, as in ``{"data": [...]}``.
+
+    Returns:
+        A ``datasets.Dataset``, or a ``DatasetDict`` for a mapping.
+
+    Raises:
+        ArgumentError: A file is missing or unreadable, or a record is invalid or would be altered. For a record, the
+            message gives its file and line.
     """
     if isinstance(files, Mapping):
         splits = {name: load_json_dataset(part, cache_dir, field=field) for name, part in files.items()}
@@ -67,7 +80,8 @@ def _paths(files: Any) -> list[Path]:
 def _load(paths: list[Path], cache_dir: Path, field: str | None) -> Any:
     try:
         # Keyed by content: sizes and times miss a quick edit, and differ between nodes' copies.
-        digests = [(path.suffixes, hashlib.sha256(pa.memory_map(str(path)).read_buffer()).digest()) for path in paths]
+        contents = (pa.memory_map(str(path)).read_buffer() for path in paths)
+        digests = [(path.suffixes, hashlib.sha256(data).digest()) for path, data in zip(paths, contents, strict=True)]
         key = hashlib.sha256(repr((_CACHE_VERSION, hasattr(datasets, "Json"), field, digests)).encode())
         cache = cache_dir.expanduser().resolve() / "accel-json" / key.hexdigest()[:32] / "records.arrow"
         if not cache.exists():
@@ -80,12 +94,14 @@ def _load(paths: list[Path], cache_dir: Path, field: str | None) -> Any:
 
 def _share(cache: Path, sources: list[Path]) -> None:
     """Let others read the cache only if they can read every source, and search each folder on the way to it."""
-    readers = 0o044
+    readers = _GROUP_AND_OTHERS_READ
     for path in map(Path.resolve, sources):
         for entry in {path, *path.parents} - set(cache.parents):
             status = entry.stat()
-            allowed = status.st_mode & 0o044 if entry == path else (status.st_mode & 0o011) << 2
-            readers &= allowed if allowed == 0o044 or status.st_gid == cache.stat().st_gid else 0
+            mode = status.st_mode if entry == path else status.st_mode << 2  # A folder's x bits count as r bits.
+            allowed = mode & _GROUP_AND_OTHERS_READ
+            is_comparable = allowed == _GROUP_AND_OTHERS_READ or status.st_gid == cache.stat().st_gid
+            readers &= allowed if is_comparable else 0
     with contextlib.suppress(OSError):  # Another user's cache, or one on a read-only disk.
         cache.chmod(0o600 | readers)
 
@@ -131,11 +147,16 @@ def _batches(records: Iterator[Value], row_type: Any, size: int = 1000) -> Itera
 
 
 def _to_arrow(values: list[Any], known: Any, path: tuple[str, ...]) -> Any:
-    """Arrow types one key at a time. Given whole records, it would read a true among floats as 1.0."""
+    """Convert the values found at ``path`` to an array whose type is at least as wide as ``known``.
+
+    This works one key at a time. Given whole records, Arrow would read a true among floats as 1.0:
+    https://github.com/apache/arrow/issues/40909
+    """
     # Arrow reads at most 64 levels back, and each list around a Json value doubles datasets' time to decode it.
     if len(path) == 60 or path.count("[]") == 12:
         return _to_json(values, path[0])
-    kinds, name = set(map(type, values)) - {type(None)}, ".".join(path)
+    kinds = set(map(type, values)) - {type(None)}
+    name = ".".join(path)
     is_new = pa.types.is_null(known) and len(kinds) == 1
     nulls = (value is None for value in values)
     if kinds <= {dict} and (is_new or pa.types.is_struct(known)):
@@ -160,7 +181,11 @@ def _to_arrow(values: list[Any], known: Any, path: tuple[str, ...]) -> Any:
 
 
 def _to_json(values: list[Any], name: str) -> Any:
-    """datasets would store "7" as 7, so we encode. It reads 0.3 back as 0.30000000000000004, so we check."""
+    """Keep values of mixed types as JSON text, and refuse any that would not come back unchanged.
+
+    ``Json`` in datasets/features/features.py would store the string "7" as the number 7, so this does the encoding. Its
+    decoder reads 0.3 back as 0.30000000000000004, so this checks the round trip.
+    """
     if not hasattr(datasets, "Json"):
         raise ValueError(f"{name!r} changes its type here. Give it one type throughout, or upgrade datasets.")
     texts = [None if value is None else json.dumps(value, ensure_ascii=False) for value in values]

@@ -16,6 +16,8 @@ _BETWEEN_MEMBERS: Any = re.compile("[ \t\n,:]*")
 
 
 class Value(NamedTuple):
+    """A decoded JSON value, and where it starts: at ``offset`` in ``text``, which is on ``line`` of ``file``."""
+
     data: Any
     file: str
     line: int
@@ -31,6 +33,7 @@ class Value(NamedTuple):
 
 
 def read_records(files: list[tuple[Path, str]], field: str | None) -> Iterator[Value]:
+    """The records of each (path, name for messages), in order."""
     for path, name in files:
         # Bad UTF-8 becomes lone surrogates, which Arrow refuses once their record's line is known.
         with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek()), "surrogateescape") as file:
@@ -57,7 +60,8 @@ def _scan(file: str, line: int, text: str, start: int = 0, more: Callable[[], st
     gap, closers = (_BETWEEN_MEMBERS, "]}") if start else (_BETWEEN_VALUES, "")
     end = start
     while (offset := gap.match(text, end).end()) < len(text) and text[offset] not in closers:
-        line, start = line + text.count("\n", start, offset), offset
+        line += text.count("\n", start, offset)
+        start = offset
         place = Value(None, file, line, text, offset)
         try:
             data, end = _DECODER.raw_decode(text, offset)
@@ -77,24 +81,25 @@ def _scan(file: str, line: int, text: str, start: int = 0, more: Callable[[], st
 
 
 def _records_in(value: Value, field: str | None, alone: bool) -> list[Value]:
+    """The records that a top-level value holds. ``alone`` says that it is its file's only one."""
     keys = list(value.data) if isinstance(value.data, dict) else []
     if field is not None:
         if field not in keys:
             raise value.error(f"there is no key {field!r} among {keys!r:.200}. Correct field=, or drop it.")
-        value = value.members()[2 * keys.index(field) + 1]
+        value = value.members()[2 * keys.index(field) + 1]  # Keys and values alternate.
         if rows := _row_labels(value.data):
             return [value._replace(data={key: column[row] for key, column in value.data.items()}) for row in rows]
         if not isinstance(value.data, list):
             raise value.error(f"field= must name a list, or columns of equal length, not {value.data!r:.60}.")
-    elif alone and keys and (doubt := _other_reading(value.data, value.file)):
-        raise value.error(f"this may be one record, or {doubt}, or put the one record in [ ].")
+    elif alone and keys and (other := _other_reading(value.data, value.file)):
+        raise value.error(f"this may be one record, or {other}, or put the one record in [ ].")
     # With a list on each line, the turns of a conversation would pass for records.
     is_list = isinstance(value.data, list) and (alone or field is not None)
     records = value.members() if is_list else [value]
-    others = [record for record in records if not isinstance(record.data, dict)]
-    if others and not (is_list and len(others) == len(records)):
-        raise others[0].error(f'a record must be an object such as {{"text": "..."}}, not {others[0].data!r:.60}.')
-    return [item._replace(data={"text": item.data}) for item in others] or records  # As datasets names the column.
+    bare = [record for record in records if not isinstance(record.data, dict)]
+    if bare and not (is_list and len(bare) == len(records)):
+        raise bare[0].error(f'a record must be an object such as {{"text": "..."}}, not {bare[0].data!r:.60}.')
+    return [item._replace(data={"text": item.data}) for item in bare] or records  # datasets' own name for the column.
 
 
 def _row_labels(data: Any) -> list[Any]:
@@ -109,7 +114,8 @@ def _row_labels(data: Any) -> list[Any]:
 
 def _other_reading(record: dict[str, Any], file: str) -> str | None:
     """A file's only object may be a whole table, which would load as one row."""
-    only_objects, has_rows = all(isinstance(item, dict) for item in record.values()), bool(_row_labels(record))
+    only_objects = all(isinstance(item, dict) for item in record.values())
+    has_rows = bool(_row_labels(record))
     if {".jsonl", ".ndjson"} & set(Path(file.lower()).suffixes) and not (only_objects and has_rows):
         return None
     for key, item in record.items():

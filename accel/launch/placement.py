@@ -1,7 +1,5 @@
 """What the launcher's environment variables say about this process's place in the job."""
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 
@@ -10,7 +8,7 @@ from accel.launch import slurm
 
 
 class Placement(NamedTuple):
-    """None stands for a number that the launcher did not give."""
+    """A process's place in its job. None stands for a number that the launcher did not give."""
 
     launcher: str | None
     rank: int | None
@@ -48,6 +46,7 @@ _LAUNCHERS = {
     "PMIx": _Variables(("PMIX_RANK",), (), (), ()),
     "Slurm": _Variables(("SLURM_PROCID",), ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), ("SLURM_LOCALID",), ()),
 }
+# Launchers that set RANK and its kind, and can be told by a variable of their own.
 _MARKERS = {"TORCHELASTIC_RUN_ID": "torchrun", "CROSS_RANK": "DeepSpeed"}
 
 
@@ -56,17 +55,16 @@ def read_placement() -> Placement:
 
     The launcher is "Slurm" only if the ranks are the tasks of a step.
     """
-    layers = [_read(name) for name in _LAUNCHERS if _started_by(name)]
-    if not layers:
+    placements = [_read(name) for name in _LAUNCHERS if _started_by(name)]
+    if not placements:
         partial = _read("environment")
-        if not partial.local_rank and partial.world_size in (None, 1):
-            return ALONE
-        return partial
-    place = layers[0]
+        is_alone = not partial.local_rank and partial.world_size in (None, 1)
+        return ALONE if is_alone else partial
+    place = placements[0]
     marker = next((name for variable, name in _MARKERS.items() if variable in os.environ), None)
     if marker and place.launcher == "environment":
         return _complete(place._replace(launcher=marker))
-    for outer in layers[1:]:
+    for outer in placements[1:]:
         place = _merge(place, outer)
     if None in place:  # The user may supply what the launcher leaves out, as WORLD_SIZE and its kind.
         place = _fill(place, _read("environment"))
@@ -74,7 +72,7 @@ def read_placement() -> Placement:
 
 
 def _merge(inner: Placement, outer: Placement) -> Placement:
-    """Combine two layers if they describe the same processes. Otherwise the outer one started only the launcher."""
+    """Combine two launchers' numbers if they count the same processes. If not, the outer only started the inner."""
     if inner.rank != outer.rank:
         return inner
     sizes_agree = inner.world_size in (None, outer.world_size)
@@ -90,25 +88,27 @@ def _merge(inner: Placement, outer: Placement) -> Placement:
 
 
 def _fill(place: Placement, source: Placement) -> Placement:
+    """Take from ``source`` the numbers that ``place`` lacks."""
     return Placement._make(theirs if ours is None else ours for ours, theirs in zip(place, source, strict=True))
 
 
 def _started_by(launcher: str) -> bool:
     if launcher == "Slurm":
         return slurm.started_by_srun()
-    return _number(_LAUNCHERS[launcher].rank, 0)[1] is not None and not _written_by_srun(launcher)
+    _, rank = _number(_LAUNCHERS[launcher].rank, 0)
+    return rank is not None and not _written_by_srun(launcher)
 
 
 def _written_by_srun(launcher: str) -> bool:
     """``srun --mpi=...`` only repeats Slurm's numbers, even in an interactive shell, which is no rank."""
-    if launcher == "PMIx":
+    if launcher == "PMIx":  # Slurm names the namespace in src/plugins/mpi/pmix/pmixp_info.c.
         return os.environ.get("PMIX_NAMESPACE", "").startswith("slurm.pmix.")
-    if launcher == "PMI" and "PMI_JOBID" in os.environ and slurm.job_id() is not None:
-        return _read(launcher).local_rank is None
-    return False
+    in_slurm_job = "PMI_JOBID" in os.environ and slurm.job_id() is not None
+    return launcher == "PMI" and in_slurm_job and _read(launcher).local_rank is None
 
 
 def _complete(place: Placement) -> Placement:
+    """Fill in the sizes of a job that has only one process."""
     size_is_one = place.world_size == 1 or (place.world_size is None and place.local_world_size in (None, 1))
     if place.rank == 0 and size_is_one:
         return place._replace(world_size=1, local_rank=place.local_rank or 0, local_world_size=1)
@@ -116,6 +116,7 @@ def _complete(place: Placement) -> Placement:
 
 
 def _number(variables: tuple[str, ...], minimum: int) -> tuple[str, int | None]:
+    """The name and the value of the first variable that is set."""
     for variable in variables:
         text = os.environ.get(variable, "").strip()
         if not text or (text == "-1" and variable in ("RANK", "LOCAL_RANK")):  # -1 is a common "not distributed".

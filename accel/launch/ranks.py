@@ -1,7 +1,5 @@
 """This process's place in the job, before and after the process group exists. Needs no torch and takes no device."""
 
-from __future__ import annotations
-
 import os
 import sys
 from typing import Any
@@ -50,18 +48,19 @@ def placement() -> Placement:
 
 def _describes_parent(place: Placement, group_size: int) -> bool:
     """Whether a scheduler started one process on each node, which then spawned the ranks."""
-    return (
-        place.launcher in SCHEDULERS and place.local_world_size == 1 and group_size > (place.world_size or group_size)
-    )
+    group_is_larger = place.world_size is not None and group_size > place.world_size
+    return place.launcher in SCHEDULERS and place.local_world_size == 1 and group_is_larger
 
 
 def _on_one_node(place: Placement) -> Placement:
+    """Fill in the local numbers as if the whole job were on this node, unless the launcher says otherwise."""
     if place.local_rank not in (None, place.rank):
         return place
     return place._replace(local_rank=place.rank, local_world_size=place.local_world_size or place.world_size)
 
 
 def _store_is_local(dist: Any) -> bool:
+    """Whether the ranks met on loopback or through a file. torch has no public way to get the default store."""
     store = dist.distributed_c10d._get_default_store()
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
@@ -70,7 +69,7 @@ def _store_is_local(dist: Any) -> bool:
     return isinstance(store, (dist.FileStore, dist.HashStore))
 
 
-def _known(field: str, remedy: str = "") -> int:
+def _known(field: str, remedy: str) -> int:
     place = placement()
     value = getattr(place, field)
     if value is None:
@@ -86,45 +85,124 @@ _DISCOVER = ", or first call accel.init_distributed(), which works it out from t
 
 
 def rank() -> int:
-    """This process's number in the whole job."""
+    """This process's number in the whole job.
+
+    Any rank may call it alone, before or after the process group exists. It takes no device.
+
+    Returns:
+        From 0 to ``world_size() - 1``. With no launcher, 0.
+
+    Raises:
+        ArgumentError: A launcher's variable is malformed, or contradicts another.
+        DistributedError: The launcher's variables describe a job, but not this process's rank in it.
+    """
     dist = active_dist()
     return dist.get_rank() if dist else _known("rank", ", or unset the other variables to run alone")
 
 
 def world_size() -> int:
-    """The number of processes in the whole job."""
+    """The number of processes in the whole job.
+
+    Any rank may call it alone, before or after the process group exists. It takes no device.
+
+    Returns:
+        At least 1. With no launcher, 1.
+
+    Raises:
+        ArgumentError: A launcher's variable is malformed, or contradicts another.
+        DistributedError: The launcher's variables give a rank, but not the size of the job.
+    """
     dist = active_dist()
     return dist.get_world_size() if dist else _known("world_size", ", or unset RANK to run alone")
 
 
 def local_rank() -> int:
-    """This process's number on its node."""
+    """This process's number on its node.
+
+    Any rank may call it alone, before or after the process group exists. It takes no device.
+
+    Returns:
+        From 0 to ``local_world_size() - 1``.
+
+    Raises:
+        ArgumentError: A launcher's variable is malformed, or contradicts another.
+        DistributedError: The launcher did not say, and ``init_distributed()`` has not yet worked it out.
+    """
     return _known("local_rank", _DISCOVER)
 
 
 def local_world_size() -> int:
-    """The number of processes on this node. Nodes may differ."""
+    """The number of processes on this node.
+
+    Any rank may call it alone, before or after the process group exists. It takes no device.
+
+    Returns:
+        At least 1. Nodes may differ.
+
+    Raises:
+        ArgumentError: A launcher's variable is malformed, or contradicts another.
+        DistributedError: The launcher did not say, and ``init_distributed()`` has not yet worked it out.
+    """
     return _known("local_world_size", _DISCOVER)
 
 
 def is_rank_0() -> bool:
-    """True in one process of the job: the one that should write to shared storage."""
+    """Whether this is the process that should write to shared storage.
+
+    Any rank may call it alone, before or after the process group exists. It takes no device.
+
+    Returns:
+        True in exactly one process of the job.
+
+    Raises:
+        ArgumentError: A launcher's variable is malformed, or contradicts another.
+        DistributedError: The launcher's variables describe a job, but not this process's rank in it.
+    """
     return rank() == 0
 
 
 def is_local_rank_0() -> bool:
-    """True in one process of each node: the one that should fill that node's disk."""
+    """Whether this is the process that should fill its node's own disk.
+
+    Any rank may call it alone, before or after the process group exists. It takes no device.
+
+    Returns:
+        True in exactly one process of each node.
+
+    Raises:
+        ArgumentError: A launcher's variable is malformed, or contradicts another.
+        DistributedError: The launcher did not say, and ``init_distributed()`` has not yet worked it out.
+    """
     return local_rank() == 0
 
 
 def print0(*values: object, per_node: bool = False, **print_options: Any) -> None:
-    """``print`` once per job, or once per node."""
-    if is_local_rank_0() if per_node else is_rank_0():
+    """Print once per job, or once per node, and flush. No rank waits for another.
+
+    Args:
+        *values: What to print.
+        per_node: Print in local rank 0 of each node, instead of in rank 0.
+        **print_options: Keywords of ``print``.
+
+    Raises:
+        DistributedError: This process's rank is unknown.
+    """
+    should_print = is_local_rank_0() if per_node else is_rank_0()
+    if should_print:
         print(*values, **{"flush": True, **print_options})
 
 
 def print_in_rank(message: object, rank: int = 0) -> None:
-    """Print in one rank, with a ``[rank N]`` prefix if the job has several."""
+    """Print in one rank, with a ``[rank N]`` prefix if the job has several. No rank waits for another.
+
+    Args:
+        message: What to print.
+        rank: The rank that prints it.
+
+    Raises:
+        ArgumentError: The job has no such rank.
+        DistributedError: The size of the job is unknown.
+    """
     size = world_size()
     if require_int("rank", rank) >= size:
         raise ArgumentError(f"No process would print: rank is {rank}, but the job has {size}. Pass a lower rank.")

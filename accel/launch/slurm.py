@@ -1,7 +1,5 @@
 """Slurm's ways of writing down a job and its steps."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import os
@@ -10,7 +8,7 @@ from pathlib import Path
 
 from accel.errors import ArgumentError
 
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch script, the interactive shell of salloc, and their kind.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's SLURM_MAX_NORMAL_STEP_ID. Batch scripts and salloc's shell come after it.
 
 
 def job_id() -> int | None:
@@ -26,7 +24,10 @@ def step_id() -> int | None:
 
 
 def _in_batch_script() -> bool:
-    """A job that a task submitted, as when a run queues its successor, inherits the variables of that task's step."""
+    """Whether this process descends from a batch script rather than from a task.
+
+    The variables cannot tell: a job that a task submitted, as when a run queues its successor, inherits that task's.
+    """
     return _step_daemon_title() == f"slurmstepd: [{job_id()}.batch]"
 
 
@@ -49,7 +50,7 @@ def _step_daemon_title() -> str | None:
 def started_by_srun() -> bool:
     """Whether this process is a task of a step. A batch script has SLURM_PROCID and SLURM_NTASKS as well."""
     task = os.environ.get("SLURM_PROCID")
-    if task != "0":
+    if task != "0":  # Only task 0 can be mistaken for a batch script.
         return bool(task)
     if "SLURM_STEP_ID" not in os.environ and "SLURM_STEPID" not in os.environ:
         return "SLURM_STEP_NUM_TASKS" in os.environ

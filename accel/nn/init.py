@@ -1,7 +1,5 @@
 """Initialisers, and applying them to parameters that may be sharded."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import math
@@ -27,6 +25,8 @@ _COPY_ELEMENTS = 1 << 22  # Few, large copies to a device; the host's temporarie
 
 @dataclasses.dataclass(frozen=True)
 class _Normal:
+    """The initialiser that each rank can apply to its own shard. Users' pickles hold its name and its field."""
+
     sigma: float
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -34,32 +34,67 @@ class _Normal:
         return tensor
 
     def _fill(self, values: torch.Tensor, stream: int, start: int) -> None:
-        direct = values.is_cpu and values.dtype is torch.float32
+        """Fill a flat shard with the numbers of ``stream`` from position ``start`` on."""
+        in_place = values.is_cpu and values.dtype is torch.float32
         for offset in range(0, len(values), _COPY_ELEMENTS):
             part = values[offset : offset + _COPY_ELEMENTS]
-            drawn, done = part.numpy() if direct else np.empty(len(part), np.float32), 0
+            drawn = part.numpy() if in_place else np.empty(len(part), np.float32)
+            done = 0
             for chunk in standard_normal(stream, start + offset, len(part)):
                 np.multiply(chunk, np.float32(self.sigma), out=drawn[done : done + len(chunk)])
                 done += len(chunk)
-            if not direct:  # Round on the host, since devices differ in how they do it.
+            if not in_place:  # Cast on the host, since devices differ in how they round.
                 part.copy_(torch.from_numpy(drawn).to(values.dtype))
 
 
 def init_method_normal(sigma: float) -> InitMethod:
-    """An initialiser that draws from N(0, sigma²). Each rank draws only its own shard."""
+    """Make an initialiser that draws from N(0, sigma²), with the same bits on every backend and sharding scheme.
+
+    Args:
+        sigma: The standard deviation.
+
+    Returns:
+        A callable that fills a tensor in place. Each rank draws only its own shard, with no collective.
+
+    Raises:
+        ArgumentError: ``sigma`` is negative or not finite.
+    """
     return _Normal(require_number("sigma", sigma))
 
 
 def scaled_init_method_normal(sigma: float, num_layers: int) -> InitMethod:
-    """The same with a deviation of ``sigma / sqrt(2 * num_layers)``, for layers that write to the residual stream."""
+    """Make GPT-2's initialiser for layers that write to the residual stream.
+
+    Args:
+        sigma: The standard deviation of the model's other layers.
+        num_layers: The number of transformer blocks.
+
+    Returns:
+        ``init_method_normal(sigma / sqrt(2 * num_layers))``.
+
+    Raises:
+        ArgumentError: ``sigma`` is negative or not finite, or ``num_layers`` is below 1.
+    """
     return _Normal(require_number("sigma", sigma) / math.sqrt(2 * require_int("num_layers", num_layers, 1)))
 
 
 def gather_and_init(parameter: torch.Tensor, init_method: InitMethod, *, key: str | int | None = None) -> None:
-    """Initialise a parameter, sharded or not, from the stream that ``key`` or the order of calls gives it.
+    """Initialise an existing parameter, sharded or not.
 
-    accel's own initialisers make no collective call. Any other callable must work in place, and is given a whole
-    float32 tensor on the CPU; every rank that holds a shard must then make the same call.
+    Every rank that holds a shard must make the same call. With accel's own initialisers none waits for another. With
+    any other, a sharded parameter is gathered, which is a collective.
+
+    Args:
+        parameter: A floating-point tensor. One on the meta device is left as it is.
+        init_method: One of accel's initialisers, or a callable that fills a tensor in place, as those of
+            ``torch.nn.init`` do. It is given the whole tensor on the CPU, in at least float32.
+        key: A string or an integer that names the random stream, so that equal keys give equal weights. By default
+            the stream follows from the order of calls since ``set_seed``. Ranks that build different layers need keys.
+
+    Raises:
+        ArgumentError: The tensor is not floating-point or is computed from a parameter, or ``init_method`` is not
+            callable or does not work in place.
+        ShardingError: accel cannot write to this layout, such as a slice under DeepSpeed's tensor parallelism.
     """
     (handle,) = sharding.given_handles([parameter])
     if parameter.grad_fn is not None and not parameter._is_view():
@@ -82,12 +117,13 @@ def require_callable(name: str, init_method: object) -> None:
 
 
 def initialise(handle: ParamHandle, init_method: InitMethod, stream: int) -> None:
+    """Apply an initialiser by the cheapest route that gives every layout the same values."""
     if isinstance(init_method, _Normal) and handle.parameter.is_floating_point():
         with handle.editing() as values:
             init_method._fill(values, stream, place_of(handle).offset + handle.start)
         finish_writes([handle])
     elif handle.is_sharded:
-        with writing([handle], [handle.holders()]) as (whole,):  # Ranks that are left out draw the same values.
+        with writing([handle], [handle.holders()]) as (whole,):  # Other replicas draw the same values.
             _apply_on_host(init_method, whole.data, handle, stream)
     else:
         with handle.editing() as values:
@@ -98,7 +134,7 @@ def _apply_on_host(init_method: InitMethod, whole: torch.Tensor, handle: ParamHa
     dtype = torch.promote_types(whole.dtype, torch.float32) if whole.is_floating_point() else whole.dtype
     place = place_of(handle)  # The initialiser must see a stack of experts with the other ranks' experts too.
     scratch = whole.new_zeros(place.shape, dtype=dtype, device="cpu")
-    own = scratch.view(-1)[place.offset : place.offset + whole.numel()].view(whole.shape)
+    own = scratch.view(-1).narrow(0, place.offset, whole.numel()).view(whole.shape)
     own.copy_(whole.cpu())
     with host_stream(stream), plain_factories(), _one_thread(), torch.no_grad():
         result = init_method(scratch)
@@ -112,7 +148,7 @@ def _apply_on_host(init_method: InitMethod, whole: torch.Tensor, handle: ParamHa
 
 @contextlib.contextmanager
 def _one_thread() -> Iterator[None]:
-    """LAPACK's bits depend on the number of threads, which launchers change."""
+    """LAPACK's rounding, as in ``orthogonal_``, depends on the number of threads, which launchers change."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -121,8 +157,15 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def fill_with_zeros(handle: ParamHandle, start: int, stop: int) -> None:
-    """Zero a run of the flattened parameter, each rank its own part."""
+def fill_with(value: float, handle: ParamHandle, start: int = 0, stop: int | None = None) -> None:
+    """Set elements ``start`` to ``stop`` of the flattened parameter. Each rank sets those that its shard holds."""
+    stop = handle.shape.numel() if stop is None else stop
     with handle.editing() as values:
-        values[max(0, start - handle.start) : max(0, stop - handle.start)].zero_()
+        values[max(0, start - handle.start) : max(0, stop - handle.start)].fill_(value)
     finish_writes([handle])
+
+
+def zero_padding_row(embedding: torch.nn.Embedding, weight: ParamHandle) -> None:
+    if embedding.padding_idx is not None:
+        start = embedding.padding_idx * embedding.embedding_dim
+        fill_with(0, weight, start, start + embedding.embedding_dim)

@@ -13,9 +13,23 @@ _DEFAULT_INIT = init_method_normal(0.02)
 
 
 class LlamaMLP(nn.Module):
-    """``down(silu(gate(x)) * up(x))``, with the parameter names of transformers' class.
+    """Llama's gated feed-forward block, ``down(silu(gate(x)) * up(x))``, with the parameter names of transformers'.
 
-    ``output_init_method`` is for ``down_proj``, and defaults to ``init_method``.
+    Every rank that builds it gets the same weights. Under ``deepspeed.zero.Init`` all ranks must build it.
+
+    Args:
+        hidden_size: The size of the input and the output.
+        intermediate_size: The size in between.
+        init_method: The weights' initialiser, by default N(0, 0.02²). None leaves them unset, for a checkpoint.
+        output_init_method: Another initialiser for ``down_proj``.
+        key: Names the random streams of the three layers, as for ``get_linear_layer``.
+        bias: Whether the layers have biases.
+        dtype: The parameters' dtype, by default torch's.
+        device: By default this process's device.
+
+    Raises:
+        ArgumentError: A size is below 1, or an initialiser is not callable.
+        DeviceError: The device does not compute in ``dtype``.
     """
 
     def __init__(
@@ -41,4 +55,12 @@ class LlamaMLP(nn.Module):
         self.down_proj = linear("down_proj", intermediate_size, hidden_size, output_init_method or init_method)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Apply the block.
+
+        Args:
+            x: A ``[..., hidden_size]`` tensor.
+
+        Returns:
+            A tensor of the same shape.
+        """
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))

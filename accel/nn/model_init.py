@@ -1,7 +1,5 @@
 """Initialising a whole model by the names of its tensors."""
 
-from __future__ import annotations
-
 import fnmatch
 import warnings
 from collections.abc import Mapping
@@ -12,16 +10,16 @@ from torch import nn
 from accel import sharding
 from accel.device.seeding import next_layer_stream
 from accel.errors import AccelWarning, ArgumentError
-from accel.nn.init import InitMethod, fill_with_zeros, initialise, require_callable
+from accel.nn.init import InitMethod, fill_with, initialise, require_callable, zero_padding_row
 from accel.sharding import aliases, parts
 from accel.sharding.experts import EXPERT_LIST
-from accel.sharding.handle import ParamHandle, finish_writes
+from accel.sharding.handle import ParamHandle
 from accel.sharding.slices import require_whole
 from accel.sharding.wrappers import plain_modules, strip_wrappers
 
 _NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 _FRESH_STATISTICS = {"running_mean": 0, "running_var": 1, "num_batches_tracked": 0}
-_NAMED_IN_FULL = 20
+_MOST_NAMES_LISTED = 20
 
 
 def init_model(
@@ -31,11 +29,25 @@ def init_model(
     overrides: Mapping[str, InitMethod | None] | None = None,
     key: str | int | None = None,
 ) -> None:
-    """Initialise a whole model, sharded or not, with each parameter's stream keyed by its name.
+    """Initialise a whole model, sharded or not. Each parameter's random stream is keyed by its name.
 
-    Matrices get ``init_method``; biases and padding rows become zero, and the gains of torch's norms one. Other vectors
-    and buffers stay as they are, and a warning names them. ``overrides`` maps glob patterns of names to another
-    initialiser, or to None to leave them alone. A pattern that matches no parameter is applied to buffers.
+    Biases and padding rows become zero, and the gains of torch's norms one. Other vectors and all buffers stay as they
+    are, and an ``AccelWarning`` names them, unless they hold ones or a norm's fresh statistics.
+
+    Every rank that holds a part of the model must call. Ranks wait for each other only where a sharded parameter has
+    an initialiser that is not accel's.
+
+    Args:
+        model: The model, which may be wrapped by DDP, DeepSpeed or ``torch.compile``.
+        init_method: The initialiser of every floating-point parameter with two or more axes. None leaves them.
+        overrides: Maps glob patterns of names to other initialisers, or to None to keep the values with no warning.
+            The first pattern that matches counts. An initialiser is applied to buffers only if its pattern matches no
+            parameter.
+        key: Names the model's stream, as for ``gather_and_init``.
+
+    Raises:
+        ArgumentError: An initialiser is not callable, a pattern matches nothing, or a tensor is on the meta device.
+        ShardingError: accel cannot write to a parameter's layout.
     """
     model, overrides = strip_wrappers(model), overrides or {}
     for name, method in {"init_method": init_method, **overrides}.items():
@@ -44,41 +56,42 @@ def init_model(
     parameters, buffers = _first_names(model, "_parameters"), _first_names(model, "_buffers")
     tensors = {**parameters, **buffers}
     handles = sharding.named_handles(tensors)
-    names = {name: place.name for name, place in parts.places(model, handles).items()}
-    chosen = _match(overrides, names, parameters, buffers)
-    _require_ready({name: handles[name] for name in tensors if name in parameters or chosen.get(name)})
-    kept = _with_aliases([tensors[name] for name, method in chosen.items() if method is None], tensors)
+    # Under expert parallelism, a rank's own name for an expert differs from its name in the whole model.
+    global_names = {name: place.name for name, place in parts.places(model, handles).items()}
+    overridden = _match(overrides, global_names, parameters, buffers)
+    _require_ready({name: handles[name] for name in tensors if name in parameters or overridden.get(name)})
+    kept = _with_aliases([tensors[name] for name, method in overridden.items() if method is None], tensors)
     gains = {id(module.weight) for module in model.modules() if isinstance(module, _NORMS)}
-    stream, drawn, left = next_layer_stream(key), {}, []
+
+    stream = next_layer_stream(key)
+    drawn: dict[int, ParamHandle] = {}
+    untouched = []
     for name, tensor in tensors.items():
-        handle, is_weight = handles[name], name in parameters and tensor.is_floating_point()
         if id(tensor) in kept:
             continue
-        if name in chosen:
-            method = chosen[name] if is_weight or name in buffers else None
-        elif is_weight and "bias" in name.rpartition(".")[2].split("_"):
-            fill_with_zeros(handle, 0, handle.shape.numel())
-            continue
-        elif is_weight and id(tensor) in gains:
-            with handle.editing() as values:
-                values.fill_(1)
-            finish_writes([handle])
+        handle = handles[name]
+        is_weight = name in parameters and tensor.is_floating_point()
+        is_bias = "bias" in name.rpartition(".")[2].split("_")
+        if name in overridden:
+            method = overridden[name] if is_weight or name in buffers else None
+        elif is_weight and (is_bias or id(tensor) in gains):
+            fill_with(0 if is_bias else 1, handle)
             continue
         else:
             method = init_method if is_weight and len(handle.shape) > 1 else None
         if method is None:
-            left.append(name)
+            untouched.append(name)
         else:
-            initialise(handle, method, next_layer_stream(f"{stream}/{names[name]}"))
+            initialise(handle, method, next_layer_stream(f"{stream}/{global_names[name]}"))
             drawn[id(tensor)] = handle
     for module in model.modules():  # Last, since a head that shares the embedding's memory would refill the row.
-        if isinstance(module, nn.Embedding) and module.padding_idx is not None and id(module.weight) in drawn:
-            start = module.padding_idx * module.embedding_dim
-            fill_with_zeros(drawn[id(module.weight)], start, start + module.embedding_dim)
-    _warn_of([names[name] for name in left if not _is_surely_set(name, handles[name])])
+        if isinstance(module, nn.Embedding) and id(module.weight) in drawn:
+            zero_padding_row(module, drawn[id(module.weight)])
+    _warn_of_untouched([global_names[name] for name in untouched if not _is_surely_set(name, handles[name])])
 
 
 def _first_names(model: nn.Module, kind: str) -> dict[str, torch.Tensor]:
+    """The parameters or the buffers by name. A tied tensor appears once, under its first name."""
     found: dict[int, tuple[str, torch.Tensor]] = {}
     for prefix, module in plain_modules(model):
         for key, tensor in getattr(module, kind).items():
@@ -120,6 +133,7 @@ def _require_ready(handles: Mapping[str, ParamHandle]) -> None:
 
 
 def _with_aliases(chosen: list[torch.Tensor], tensors: Mapping[str, torch.Tensor]) -> set[int]:
+    """The ids of ``chosen``, and of the tensors that start at the same memory as one of them."""
     ids = set(map(id, chosen))
     for cluster in aliases.overlapping(tensors.values()) if ids else ():
         addresses = {tensor.storage_offset() for tensor in cluster if id(tensor) in ids}
@@ -133,9 +147,10 @@ def _is_surely_set(name: str, handle: ParamHandle) -> bool:
     return not handle.parameter.is_meta and bool((handle.local() == expected).all())
 
 
-def _warn_of(names: list[str]) -> None:
-    if len(names) > _NAMED_IN_FULL:  # Most then differ only in the number of their layer.
-        names = list(dict.fromkeys(".".join("*" if part.isdigit() else part for part in n.split(".")) for n in names))
+def _warn_of_untouched(names: list[str]) -> None:
+    if len(names) > _MOST_NAMES_LISTED:  # Most then differ only in the number of their layer.
+        patterns = [".".join("*" if part.isdigit() else part for part in name.split(".")) for name in names]
+        names = list(dict.fromkeys(patterns))
     if names:
         message = (
             f"init_model left these as they were: {', '.join(names)}. After to_empty() they hold arbitrary values. "

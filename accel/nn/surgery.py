@@ -1,7 +1,5 @@
 """Changing the size of a layer that already exists."""
 
-from __future__ import annotations
-
 from typing import TypeVar
 
 import torch
@@ -20,9 +18,23 @@ Layer = TypeVar("Layer", bound=nn.Module)
 def resize_embedding(
     layer: Layer, num_embeddings: int, init_method: InitMethod | None = None, *, key: str | int | None = None
 ) -> Layer:
-    """Give an ``nn.Embedding``, or an ``nn.Linear`` head, another vocabulary size, in place and keeping its ties.
+    """Give an embedding or a linear head another vocabulary size, in place, so that tied weights stay tied.
 
-    New rows come from ``init_method``, or are the mean of the old ones. Every rank calls, before the optimizer is made.
+    Every rank must call, before the optimizer is made. A sharded layer is gathered, which is a collective. Call it on
+    both layers of a tied pair.
+
+    Args:
+        layer: An ``nn.Embedding`` or an ``nn.Linear``.
+        num_embeddings: The new number of rows. A smaller one drops the last rows.
+        init_method: The initialiser of the new rows, whose biases are then zero. By default both are the old mean.
+        key: Names the random stream, as for ``gather_and_init``.
+
+    Returns:
+        ``layer`` itself.
+
+    Raises:
+        ArgumentError: The layer is of another kind, is parametrized or quantised, or would lose its padding row.
+        ShardingError: The layout is already fixed, as after ``deepspeed.initialize()`` or FSDP2's first forward pass.
     """
     require_int("num_embeddings", num_embeddings, 1)
     if not isinstance(layer, (nn.Embedding, nn.Linear)):
@@ -37,7 +49,8 @@ def resize_embedding(
         require_whole(handle.parameter)
         handle.require_resizable()
     for handle, old in zip(handles, whole_tensors(handles, "nn.resize_embedding", keep=True), strict=True):
-        extra = torch.empty((max(0, num_embeddings - len(old)), *old.shape[1:]), dtype=old.dtype, device="cpu")
+        added = max(0, num_embeddings - len(old))
+        extra = torch.empty((added, *old.shape[1:]), dtype=old.dtype, device="cpu")
         if init_method is None:
             extra[:] = old.mean(0, dtype=torch.float64)
         elif old.dim() == 1:

@@ -1,0 +1,11 @@
+from .batches import Batch as Batch
+from .batches import get_batch as get_batch
+from .batches import get_generation_batch as get_generation_batch
+from .chunking import ConcatDataset as ConcatDataset
+from .chunking import Concatenator as Concatenator
+from .masks import get_document_boundaries as get_document_boundaries
+from .masks import get_ltor_masks_and_position_ids as get_ltor_masks_and_position_ids
+from .masks import get_tune_attention_mask as get_tune_attention_mask
+from .masks import to_additive_mask as to_additive_mask
+from .masks import to_keep_mask as to_keep_mask
+from .packing import pack as pack

@@ -1,0 +1,13 @@
+from .functional import attention_mask_func as attention_mask_func
+from .functional import erf_gelu as erf_gelu
+from .functional import one_hot as one_hot
+from .functional import openai_gelu as openai_gelu
+from .functional import sharpen as sharpen
+from .init import gather_and_init as gather_and_init
+from .init import init_method_normal as init_method_normal
+from .init import scaled_init_method_normal as scaled_init_method_normal
+from .layers import get_embedding_layer as get_embedding_layer
+from .layers import get_linear_layer as get_linear_layer
+from .mlp import LlamaMLP as LlamaMLP
+from .model_init import init_model as init_model
+from .surgery import resize_embedding as resize_embedding
