@@ -24,13 +24,15 @@ test: lint
 quick: lint
 	$(PYTEST) --quick $(PYTEST_ARGS)
 
-# mypy passes over a file that has a stub beside it, so those files are given to it as text.
+# mypy passes over a file that has a stub beside it, so it checks copies of those files.
 lint: setup
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) lint-imports --no-cache --no-logo
 	$(RUN) mypy
-	for stub in $$(find accel -name '*.pyi'); do $(RUN) mypy -c "$$(cat $${stub%i})" || exit; done
+	@rm -rf build/stubbed && mkdir -p build/stubbed
+	@for stub in $$(find accel -name '*.pyi'); do cp $${stub%i} build/stubbed/$$(echo $${stub%i} | tr / _); done
+	$(RUN) mypy build/stubbed
 
 # Sphinx reads from the root, so that links between README.md, CONTRIBUTING.md and docs/ work as they do on GitHub.
 docs: setup

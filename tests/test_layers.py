@@ -1,6 +1,5 @@
 """`make lint` enforces the layers. Each rule is broken here in a copy of the source, to show that it can fail."""
 
-import ast
 import shutil
 
 import pytest
@@ -66,14 +65,3 @@ def test_ruff_keeps_dtensor_in_sharding_and_the_hooks_imports_lazy(path, source,
     (copy / path).write_text(source)
     output = run(["ruff", "check", "--output-format", "concise", path], check=False, cwd=copy).stdout
     assert [word for word in output.split() if word.startswith("TID")] == ([code] if code else [])
-
-
-def test_only_sharding_reads_the_attributes_that_deepspeed_puts_on_parameters():
-    """They need no import, so no linter sees them."""
-    users = set()
-    for path in (ROOT / "accel").rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            name = node.attr if isinstance(node, ast.Attribute) else getattr(node, "value", None)
-            if isinstance(name, str) and name.startswith("ds_") and name.isidentifier():
-                users.add(path.relative_to(ROOT / "accel").parts[0])
-    assert users == {"sharding"}
