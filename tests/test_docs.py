@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import accel
+import accel_backends
 from accel.cli import main
 from support import ROOT
 
@@ -22,6 +23,7 @@ else:
     import tomli as tomllib
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "examples" / "gallery" / "README.md"]
+PAGES += ROOT.glob("CONTRIBUTING.md")
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 BLOCKS = [
     (page, language, textwrap.dedent(code)) for page in PAGES for language, code in FENCE.findall(page.read_text())
@@ -115,6 +117,12 @@ def check_command(page, words):
 
             found = parse_args(arguments)
             check_command(page, ["python", *["-m"] * found.module, found.training_script, *found.training_script_args])
+        case ["pytest" | ".venv/bin/pytest", *arguments]:
+            for file, _, test in (word.partition("::") for word in arguments if word.startswith("tests")):
+                assert (ROOT / file).exists(), f"{file} does not exist"
+                assert not test or f"def {test.partition('[')[0]}(" in (ROOT / file).read_text(), f"no {test}"
+        case ["." | "source", ".venv/bin/activate"] | [".ci/run"]:
+            pass
         case ["make", *targets]:
             subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True, timeout=60)
         case ["pip", "install", target]:
@@ -139,6 +147,8 @@ def test_commands_are_accepted(page, code):
         "python examples/missing.py",
         "ACCEL_SIMULATED=npu python train.py",
         "make tset",
+        "pytest tests/test_missing.py",
+        "pytest tests/test_docs.py::test_missing",
         "pip install .[huggingface]",
     ],
 )
@@ -150,6 +160,17 @@ def test_a_wrong_command_would_be_noticed(line):
 def test_every_exported_name_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     assert [name for module in MODULES for name in module.__all__ if not re.search(rf"\b{name}\b", text)] == []
+
+
+def test_the_page_on_what_is_public_lists_the_names_for_plugins():
+    assert [name for name in accel_backends.__all__ if f"`{name}`" not in PROSE[ROOT / "docs" / "api.md"]] == []
+
+
+def test_documented_paths_exist():
+    path = re.compile(r"`((?:accel|backends|benchmarks|docker|docs|examples|scripts|tests)/[\w./-]*)`")
+    named = {(page.name, found) for page, text in PROSE.items() for found in path.findall(text)}
+    assert named
+    assert sorted(entry for entry in named if not (ROOT / entry[1]).exists()) == []
 
 
 def test_documented_keywords_exist():
