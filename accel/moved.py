@@ -16,8 +16,6 @@ _MOVED = {
     "accel.ranks": "accel.launch.ranks",
     "accel.runtime": "accel.device.runtime",
     "accel.seeding": "accel.device.seeding",
-    "accel_backends.hpu": "accel_backends.gaudi",
-    "accel_backends.npu": "accel_backends.ascend",
 }
 
 

@@ -7,9 +7,7 @@ import pytest
 from accel.errors import ArgumentError, require_int
 from accel.testing.parent import Parent
 from accel.testing.target import Target
-from accel_hooks.pytest_plugin import OPTIONS
-
-_DEFAULT_BACKENDS = ("cpu", "hpu", "npu")
+from accel_hooks.pytest_plugin import DEFAULT_BACKENDS, OPTIONS
 
 
 def parametrize(metafunc: pytest.Metafunc, marker: pytest.Mark) -> None:
@@ -30,6 +28,6 @@ def _targets(marker: pytest.Mark, hardware: bool) -> list[Target]:
     variables = tuple(sorted((name, str(value)) for name, value in marker.kwargs.get("env", {}).items()))
     return [
         Target(backend, require_int("ranks", count, 1), variables, marker.kwargs.get("strict", True), hardware)
-        for backend in marker.args or _DEFAULT_BACKENDS
+        for backend in marker.args or DEFAULT_BACKENDS
         for count in (counts if isinstance(counts, (list, tuple, range)) else [counts])
     ]

@@ -16,6 +16,7 @@ from typing import Any
 import pytest
 
 WORKER_VARIABLE = "ACCEL_PYTEST_WORKER"  # Set in the child processes that run marked tests.
+DEFAULT_BACKENDS = ("cpu", "hpu", "npu")
 OPTIONS = ("ranks", "timeout", "strict", "env", "fresh")
 _BACKEND = re.compile(r"cpu|cuda|hpu|npu|gaudi\d|ascend910")
 _DECLARATION = (

@@ -95,7 +95,10 @@ def share_a_card(job: Job) -> str:
     import torch
     import torch.distributed as dist
 
-    _must_work(job)
+    if job.card_variable:  # Otherwise each process would take the first free card.
+        os.environ[job.card_variable] = job.mask or "0"
+    else:
+        _must_work(job)
     store = dist.FileStore(os.path.join(job.folder, "store"), 2)
     library = accel.get_backend().collectives
     dist.init_process_group(library, store=store, rank=job.rank, world_size=2, timeout=timedelta(seconds=60))

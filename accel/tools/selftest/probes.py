@@ -251,8 +251,9 @@ def start_group(*, backend: bool, device_id: bool) -> str:
 
 
 def new_group_options() -> str:
-    dist.destroy_process_group(dist.new_group(group_desc="selftest"))
-    return WORKS
+    tensor = _ones(2)
+    dist.all_reduce(tensor, group=dist.new_group(group_desc="selftest"))
+    return _works(tensor)
 
 
 def ddp_device_ids() -> str:

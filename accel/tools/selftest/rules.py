@@ -58,6 +58,11 @@ def _lacks(limit: Limit) -> Callable[[Backend], object]:
     return lambda backend: not backend.limit(limit)
 
 
+def _unless_caused_by(cause: Limit, rule: Rule) -> Rule:
+    """For a probe that would also meet ``cause``. It then runs only if the backend says what it gives."""
+    return rule._replace(when=lambda backend: backend.limit(rule.limit) or not backend.limit(cause))
+
+
 def _is_lazy(backend: Backend) -> bool:
     return backend.queues_work()
 
@@ -76,6 +81,7 @@ def _autocast(limit: Limit, op: str, normal: str | None = "float32", altered: st
 
 
 _has_complex, _has_float16 = _lacks(Limit.COMPLEX), _lacks(Limit.FLOAT16)
+_to_bfloat16 = partial(probes.autocast_dtype, torch.bfloat16)
 _WIDTHS = ("64 bits", "32 bits")
 
 RULES = (
@@ -107,12 +113,8 @@ RULES = (
     Rule(Limit.INT64_COPY, "int64_copy", probes.int64_copy, *_WIDTHS),
     Rule(Limit.SATURATION, "overflow", probes.overflow, None, "finite"),
     Rule(Limit.AUTOCAST_DEFAULT, "autocast_matmul", probes.autocast_dtype, "float16", "bfloat16"),
-    Rule(
-        Limit.AUTOCAST_BFLOAT16,
-        "autocast_bfloat16",
-        partial(probes.autocast_dtype, torch.bfloat16),
-        "bfloat16",
-        "float32",
+    _unless_caused_by(
+        Limit.BFLOAT16, Rule(Limit.AUTOCAST_BFLOAT16, "autocast_bfloat16", _to_bfloat16, "bfloat16", "float32")
     ),
     _autocast(Limit.AUTOCAST_SOFTMAX, "softmax"),
     _autocast(Limit.AUTOCAST_EXP, "exp"),
@@ -151,7 +153,7 @@ RULES = (
     Rule(Limit.GROUP_NO_BACKEND, "group_no_backend", partial(probes.start_group, backend=False, device_id=False)),
     Rule(Limit.NEW_GROUP_OPTIONS, "new_group_options", probes.new_group_options, collective=True),
     Rule(Limit.DDP_DEVICE_IDS, "ddp_device_ids", probes.ddp_device_ids, collective=True),
-    Rule(Limit.SHARED_CARD, "share_a_card", Isolated("share_a_card", processes=2), None),
+    Rule(Limit.SHARED_CARD, "share_a_card", Isolated("share_a_card", "{0}", processes=2), None),
     Rule(Limit.COLLECTIVE_HOST, "reduce_host_tensor", probes.reduce_host_tensor, None, collective=True),
     Rule(
         Limit.COLLECTIVE_STRIDES,
@@ -170,7 +172,7 @@ RULES = (
     _reduce(Limit.REDUCE_INT16, "SUM", torch.int16)._replace(when=_declares(Limit.REDUCE_INT16)),
     _reduce_wide(Limit.REDUCE_INT32, "reduce_large_int32", torch.int32),
     _reduce_wide(Limit.REDUCE_INT64, "reduce_large_int64", torch.int64),
-    _reduce_wide(Limit.REDUCE_FLOAT64, "reduce_sum_float64", torch.float64),
+    _unless_caused_by(Limit.FLOAT64, _reduce_wide(Limit.REDUCE_FLOAT64, "reduce_sum_float64", torch.float64)),
     _reduce(Limit.REDUCE_FLOAT64, "SUM", torch.complex128)._replace(when=_has_complex),
     _reduce(Limit.REDUCE_FLOAT64, "SUM", torch.complex64)._replace(when=_has_complex, control=True),
 )

@@ -15,6 +15,7 @@ _NARROW = ("32-bit integer",)
 _AUTOCAST = "`hpu_ops/autocast_helpers.h`"
 _COLLECTIVES = "`py/distributed/hccl/process_group_hccl_base.cpp`"
 _COLLECTIVE_TYPES = "`backend/helpers/collective_utils.cpp`"
+_DEVICE = "`backend/synapse_helpers/device.cpp`"
 _DTYPES = "`backend/helpers/tensor_utils.cpp`"
 _FUSED_ADAM = "`hpu_ops/backend/optimizer_adamw_gen.cpp`"
 _GUARD = "`backend/habana_device/HPUGuardImpl.h`"
@@ -36,14 +37,12 @@ LIMITS: Limits = {
         Refused(source="`habana_eager/ops/eager_op.cpp`"),
     ),
     Limit.SECOND_INDEX: Refused(source=_GUARD),
-    Limit.FORK: Refused(
-        source="`backend/synapse_helpers/device.cpp`", unconfirmed="assumed, as a card has one process"
-    ),
+    Limit.FORK: Refused(source=_DEVICE, unconfirmed="assumed, as a card has one process"),
     Limit.OUT_OF_MEMORY: Refused("Allocation failed", source="accelerate, `utils/memory.py`"),
     Limit.PIN_WITHOUT_DEVICE: Unsupported(source="`habana_eager/ops/pin_memory.cpp`"),
     Limit.DATA_PARALLEL: Unsupported(source=_GUARD, unconfirmed="derived, as it needs a second index"),
     Limit.MASK_TOO_SHORT: Refused(error="AssertionError", source=_HCCL),
-    Limit.MISSING_CARD: Refused("Device acquire failed", source="`backend/synapse_helpers/device.cpp`"),
+    Limit.MISSING_CARD: Refused("Device acquire failed", source=_DEVICE),
     Limit.FLOAT64: Silent("held as float32", source="`habana_eager/ops/copy_from.cpp`"),
     Limit.FLOAT16: Refused(chips=_GAUDI1, source=_DTYPES, unconfirmed=_CHIP_DROPPED),
     Limit.FLOAT8: Refused(chips=_GAUDI1, source=_DTYPES, unconfirmed=_CHIP_DROPPED),
@@ -88,6 +87,7 @@ LIMITS: Limits = {
     ),
     Limit.GROUP_NO_BACKEND: Refused(error="TypeError", source=_OVERWRITES),
     Limit.NEW_GROUP_OPTIONS: Refused(error="TypeError", before="1.24", source=_OVERWRITES),
+    Limit.SHARED_CARD: Refused(source=_DEVICE),
     Limit.COLLECTIVE_HOST: Refused(source=_HCCL),
     Limit.COLLECTIVE_STRIDES: Refused(
         modes=_LAZY,

@@ -20,7 +20,10 @@ class StandInFinder:
         self.vendor = vendor
 
     def install(self) -> None:
-        sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if not isinstance(finder, StandInFinder))]
+        finders = [finder for finder in sys.meta_path if not isinstance(finder, StandInFinder)]
+        # Where an installed package would be found. Import hooks, such as that of `accel run`, must come first.
+        finders.insert(finders.index(PathFinder), self)
+        sys.meta_path[:] = finders
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if not f"{self.vendor.package}.".startswith(f"{name}."):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import accel
 from accel.tools.selftest import results, rules
 from accel_backends import Backend, Limit, Refused, Silent, registry
+from accel_sim.core import discovery, kinds
 from support import ROOT, install, python
 
 BUILT_IN = [kind() for kind in registry.BUILT_IN]
@@ -143,3 +144,19 @@ def test_the_probes_see_on_a_real_cpu_what_its_backend_declares():
         found = {rule: results.run(rule.name, rule.probe, outcome) for rule, outcome in expected.items() if outcome}
     assert [result for result in found.values() if result.is_bad] == []
     assert {rule.limit for rule in found} >= set(backend.limits)
+
+
+@pytest.mark.parametrize("vendor", list(discovery.vendors()), ids=lambda vendor: vendor.device_type)
+def test_a_backend_and_its_simulator_name_the_same_limits(vendor):
+    """selftest compares their values, but does not dare to try every limit that a backend leaves out."""
+    (backend,) = [backend for backend in BUILT_IN if backend.name == vendor.device_type]
+    declared = {
+        limit.id
+        for limit in backend.limits
+        if any(not each.chips or set(each.chips) & set(vendor.chips) for each in backend.declarations(limit))
+    }
+    assert declared - set(kinds.LEFT_OUT) == set(vendor.limits)
+
+
+def test_the_simulator_knows_every_kind_of_limit():
+    assert {*kinds.KINDS, *kinds.LEFT_OUT} == {limit.id for limit in Limit}

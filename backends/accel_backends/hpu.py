@@ -1,0 +1,3 @@
+"""The path under which earlier releases pickled this backend."""
+
+from accel_backends.gaudi import Gaudi as Gaudi

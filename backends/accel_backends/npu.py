@@ -1,0 +1,3 @@
+"""The path under which earlier releases pickled this backend."""
+
+from accel_backends.ascend import Ascend as Ascend
