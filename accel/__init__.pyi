@@ -23,7 +23,6 @@ from .device.seeding import seed_worker as seed_worker
 from .device.seeding import set_rng_state as set_rng_state
 from .device.seeding import set_seed as set_seed
 from .distributed.broadcast import broadcast_data as broadcast_data
-from .distributed.reduce import all_reduce as all_reduce
 from .distributed.startup import init_distributed as init_distributed
 from .distributed.waiting import barrier as barrier
 from .distributed.waiting import rank_0_first as rank_0_first
@@ -46,6 +45,7 @@ from .launch.ranks import print0 as print0
 from .launch.ranks import print_in_rank as print_in_rank
 from .launch.ranks import rank as rank
 from .launch.ranks import world_size as world_size
+from .sharding.collectives import all_reduce as all_reduce
 from .sharding.gathering import check_sharding as check_sharding
 from .sharding.gathering import full_shape as full_shape
 from .sharding.gathering import gathered as gathered

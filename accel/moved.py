@@ -7,6 +7,7 @@ from types import ModuleType
 
 _MOVED = {
     "accel.compiled": "accel.device.compiled",
+    "accel.distributed.reduce": "accel.sharding.collectives",
     "accel.metrics": "accel.training.loss_logger",
     "accel.port": "accel.tools",
     "accel.port.run": "accel.tools.run",
@@ -16,6 +17,7 @@ _MOVED = {
     "accel.ranks": "accel.launch.ranks",
     "accel.runtime": "accel.device.runtime",
     "accel.seeding": "accel.device.seeding",
+    "accel.sharding.view": "accel.sharding.handle",
 }
 
 

@@ -29,7 +29,7 @@ class Address(NamedTuple):
 
 
 class StoreLocation(NamedTuple):
-    candidates: list[Address]  # The store is at one of these. Its host has only one.
+    candidates: list[Address]  # The store is at one of these. For the host there is exactly one.
     is_host: bool
     hosted_by_node: bool = False  # The host is a given node's first task, which need not be rank 0.
 
@@ -69,6 +69,7 @@ def _given_host(place: Placement) -> str | None:
     host = os.environ.get("MASTER_ADDR") or None
     if place.launcher not in SCHEDULERS or place.local_world_size == place.world_size:
         return host
+    # https://github.com/HabanaAI/gaudi-pytorch-bridge/blob/v1.19.0/python_packages/habana_frameworks/torch/distributed/hccl/__init__.py#L78
     if host == "localhost":  # Gaudi's bridge writes this on import when the variable is unset.
         return None
     nodes_are_machines = place.launcher == "Slurm" and slurm.this_node() == _short_host_name()

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from accel.device.binding import get_backend, get_device
-from accel.distributed.communicator import Communicator, describe_error, remote_error, tensor_bytes, tensor_from_bytes
+from accel.distributed.buffers import is_wrapper, tensor_buffer, tensor_from_bytes
+from accel.distributed.communicator import Communicator, describe_error, remote_error
 from accel.errors import ArgumentError
 
 # What every collective library broadcasts. The rest travels as bytes.
@@ -28,11 +29,22 @@ class _Entry(NamedTuple):
 def broadcast_data(
     data: Mapping[Any, torch.Tensor] | None, *, src: int | None = None, group: dist.ProcessGroup | None = None
 ) -> dict[Any, torch.Tensor]:
-    """Give every rank of the group a copy of ``src``'s dict of tensors, on its own device.
+    """Copy one rank's dict of tensors to every rank of the group.
 
-    Every rank calls, and the others pass ``None``. ``src`` is a global rank, by default the group's first. A tensor
-    that the device would alter or refuse, such as float64 on Gaudi, arrives unchanged on the CPU. If the data is
-    malformed, every rank raises.
+    Every rank of the group must call. Only the source needs to know the keys, shapes and dtypes.
+
+    Args:
+        data: On the source, dense tensors under string or integer keys. The other ranks pass ``None``.
+        src: The source's global rank. By default, the group's first.
+        group: By default, the whole job.
+
+    Returns:
+        New tensors on this rank's device, on the source too. One that the device would alter or refuse, such as
+        float64 on Gaudi, arrives unchanged on the CPU.
+
+    Raises:
+        ArgumentError: On every rank, if ``data`` is malformed or ``src`` is not in the group.
+        DistributedError: The job has several processes, but no process group yet.
     """
     comm = Communicator(group)
     comm.check_in("broadcast_data", "" if src is None else f"src={src}")
@@ -62,12 +74,12 @@ def broadcast_from(produce: Callable[[], Any], comm: Communicator, src: int | No
         entries = [_Entry(*fields) for fields in header["entries"]]
 
     received = {}
-    for lane in dict.fromkeys((entry.dtype, entry.fits_device) for entry in entries):
-        members = [entry for entry in entries if (entry.dtype, entry.fits_device) == lane]
-        flat = _send(members, data, comm, src)
-        for entry, part in zip(members, flat.split([math.prod(entry.shape) for entry in members]), strict=True):
+    for kind in dict.fromkeys((entry.dtype, entry.fits_device) for entry in entries):
+        alike = [entry for entry in entries if (entry.dtype, entry.fits_device) == kind]
+        parts = _send(alike, data, comm, src).split([math.prod(entry.shape) for entry in alike])
+        for entry, part in zip(alike, parts, strict=True):
             # Views of one buffer would share a version counter, and be saved together.
-            received[entry.key] = part.view(entry.shape).clone() if len(members) > 1 else part.view(entry.shape)
+            received[entry.key] = part.view(entry.shape).clone() if len(alike) > 1 else part.view(entry.shape)
     return {entry.key: received[entry.key] for entry in entries}
 
 
@@ -79,9 +91,10 @@ def _describe(data: Any, src: int) -> list[_Entry]:
             raise ArgumentError(f"Keys must be strings or integers, but one is {key!r}.")
         if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or value.is_meta:
             raise ArgumentError(f"data[{key!r}] must be a dense tensor with data, but is a {type(value).__name__}.")
-        if hasattr(value, "full_tensor"):
+        if is_wrapper(value) and is_wrapper(value.clone()):  # A pending collective's result unwraps when cloned.
             raise ArgumentError(
-                f"data[{key!r}] is spread over the ranks. Call its full_tensor() on every rank instead."
+                f"data[{key!r}] is a {type(value).__name__}, which only stands for its values. Pass a plain tensor. "
+                "If it is spread over the ranks, gather it on every rank first."
             )
     return [
         _Entry(key, str(value.dtype).removeprefix("torch."), list(value.shape), _fits_device(value))
@@ -92,13 +105,13 @@ def _describe(data: Any, src: int) -> list[_Entry]:
 def _fits_device(tensor: torch.Tensor) -> bool:
     if tensor.device.type == get_device().type or get_backend().supports(tensor.dtype):
         return True
-    if tensor.dtype is torch.int64:  # Held in 32 bits, which is enough for token ids.
+    if tensor.dtype is torch.int64:  # The device holds it in 32 bits, which is enough for token ids.
         return tensor.numel() == 0 or (int(tensor.min()) >= _INT32.min and int(tensor.max()) <= _INT32.max)
     return False
 
 
 def _send(entries: list[_Entry], data: Any, comm: Communicator, src: int) -> torch.Tensor:
-    """Broadcast tensors of one dtype as one flat tensor."""
+    """Broadcast tensors of one dtype as one flat tensor. ``data`` is None except on the source."""
     dtype, fits = getattr(torch, entries[0].dtype), entries[0].fits_device
     count = sum(math.prod(entry.shape) for entry in entries)
     tensors = None if data is None else [data[entry.key].detach() for entry in entries]
@@ -111,6 +124,6 @@ def _send(entries: list[_Entry], data: Any, comm: Communicator, src: int) -> tor
         if count and comm.size > 1:
             dist.broadcast(flat, src, group=comm.group)
     else:
-        payload = None if tensors is None else b"".join(map(tensor_bytes, tensors))
+        payload = None if tensors is None else b"".join(map(tensor_buffer, tensors))
         flat = tensor_from_bytes(comm.broadcast_bytes(payload, count * dtype.itemsize, src), dtype)
     return flat.to(get_device()) if fits else flat

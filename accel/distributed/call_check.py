@@ -1,4 +1,4 @@
-"""Turning hangs into errors. With ACCEL_CHECK_COLLECTIVES, ranks sign in through the store before a collective."""
+"""Turning hangs into errors. With ACCEL_CHECK_COLLECTIVES, ranks check in through the store before a collective."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ import collections
 import contextlib
 import hashlib
 import os
-import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
 
+from accel.distributed.store import Exchange
 from accel.errors import ArgumentError, DistributedError
 from accel_hooks.flags import read_flag
 
+# For each default process group, how many calls each set of ranks has checked.
 _calls_made: weakref.WeakKeyDictionary[Any, collections.Counter[str]] = weakref.WeakKeyDictionary()
 _going_first = False
 
@@ -32,6 +33,7 @@ def going_first() -> Iterator[None]:
 
 
 def _timeout_seconds() -> float | None:
+    """How long to wait for the other ranks, or None if the check is off."""
     if not read_flag("ACCEL_CHECK_COLLECTIVES", ArgumentError):
         return None
     seconds = os.environ.get("ACCEL_CHECK_COLLECTIVES_TIMEOUT") or "60"
@@ -49,38 +51,24 @@ def check_collective_call(call: str, members: list[int], signature: str = "") ->
         )
     if len(members) == 1 or (timeout := _timeout_seconds()) is None:
         return
-    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
-    counts, comm = _calls_made.setdefault(dist.group.WORLD, collections.Counter()), _digest(members)
-
-    def key(member: int, number: int = counts[comm]) -> str:
-        return f"accel/roll-call/{comm}/{number}/{member}"
-
-    mine, missing = f"accel.{call}({signature})", members
-    deadline, pause = time.monotonic() + timeout, 1e-4
+    counts = _calls_made.setdefault(dist.group.WORLD, collections.Counter())
+    name = f"call-check/{hashlib.sha256(repr(members).encode()).hexdigest()[:12]}"
+    number = counts[name]
+    mine = f"accel.{call}({signature})"
     try:
-        store.set(key(rank), mine)
-        while missing := [member for member in missing if not store.check([key(member)])]:
-            if time.monotonic() > deadline:
-                store.delete_key(key(rank))
-                raise TimeoutError(f"within {timeout:g} s")
-            time.sleep(pause := min(2 * pause, 0.05))
-        calls = [text.decode() for text in store.multi_get([key(member) for member in members])]
-        if counts[comm]:  # Everyone has read the previous round by now.
-            store.delete_key(key(rank, counts[comm] - 1))
+        calls = Exchange(f"{name}/{number}", members).gather(mine, timeout)
+        if number:  # Everyone has read the previous round by now.
+            Exchange(f"{name}/{number - 1}", members).withdraw()
     except (TimeoutError, RuntimeError) as error:
-        when = error if isinstance(error, TimeoutError) else "before the job's store closed"
+        cause = error if isinstance(error, TimeoutError) else "the rank that hosts the job's store, usually 0, exited"
         raise DistributedError(
-            f"Rank {rank} called {mine}, but ranks {[member for member in missing if member != rank]} did not {when}. "
+            f"Rank {dist.get_rank()} called {mine}, but {cause}. "
             "Every rank must call it: take it out of `if rank == 0` and similar branches."
         ) from None
-    counts[comm] += 1
+    counts[name] += 1
     for member, theirs in zip(members, calls, strict=True):
         if theirs != mine:
             raise DistributedError(
-                f"Rank {rank} called {mine} while rank {member} called {theirs}. "
+                f"Rank {dist.get_rank()} called {mine} while rank {member} called {theirs}. "
                 "Every rank must call the same things, in the same order."
             )
-
-
-def _digest(members: list[int]) -> str:
-    return hashlib.sha256(repr(members).encode()).hexdigest()[:12]

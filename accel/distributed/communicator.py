@@ -23,7 +23,12 @@ _MESSAGE_BYTES = 1024  # Most messages fit, and then need one collective rather 
 
 
 class Communicator:
-    """The ranks of a process group, or this process alone when there is no group. Making one never blocks."""
+    """The ranks of a process group, or this process alone when there is no group. Making one never blocks.
+
+    Attributes:
+        members: Their global ranks.
+        index: This process's position among them.
+    """
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self.group = group
@@ -55,13 +60,13 @@ class Communicator:
 
     @property
     def device(self) -> torch.device:
-        """Where tensors must be to travel: HCCL and NCCL refuse host tensors, and gloo refuses most others."""
+        """Where tensors must be for a collective: HCCL and NCCL refuse host tensors, and gloo refuses most others."""
         return torch.device("cpu") if self._on_host else get_device()
 
     def reduces_exactly(self, dtype: torch.dtype) -> bool:
         return (Cpu() if self._on_host else get_backend()).reduces_exactly(dtype)
 
-    def _words(self, data: bytes) -> torch.Tensor:
+    def _as_tensor(self, data: bytes) -> torch.Tensor:
         # int32 is the one integer type that every vendor stores and moves unchanged.
         padded = np.frombuffer(data + bytes(-len(data) % 4), dtype=np.int32)
         return torch.from_numpy(padded.copy()).to(self.device)
@@ -75,27 +80,36 @@ class Communicator:
         return parts
 
     def gather_bytes(self, data: bytes) -> list[bytes]:
-        """Every member's bytes, which must be equally many."""
+        """Every member's bytes. All must pass the same number."""
         if self.size == 1:
             return [data]
-        rows = torch.stack(self.gather(self._words(data))).cpu().numpy()
+        rows = torch.stack(self.gather(self._as_tensor(data))).cpu().numpy()
         return [row.tobytes()[: len(data)] for row in rows]
 
+    def barrier(self) -> None:
+        # dist.barrier() guesses its device on CUDA, and on Gaudi does not wait for the card:
+        # https://github.com/HabanaAI/gaudi-pytorch-bridge/blob/v1.19.0/python_packages/habana_frameworks/torch/distributed/hccl/process_group_eager_hccl.cpp#L669
+        self.gather_bytes(bytes(4))
+
     def broadcast_bytes(self, data: bytes | None, length: int, src: int) -> bytes:
+        """The ``length`` bytes of the global rank ``src``."""
         if self.size == 1 or length == 0:
             return data or b""
-        words = self._words((data or b"").ljust(length, b"\0"))
+        words = self._as_tensor((data or b"").ljust(length, b"\0"))
         dist.broadcast(words, src, group=self.group)
         return words.cpu().numpy().tobytes()[:length]
 
     def gather_json(self, value: Any, size: int = _MESSAGE_BYTES) -> list[Any]:
+        """Every member's value. It takes one collective if all fit in ``size`` bytes, and otherwise two."""
         head, rest = _split_message(value, size)
         heads = self.gather_bytes(head)
         longest = max(map(_rest_length, heads))
         rests = self.gather_bytes(rest.ljust(longest)) if longest else [b""] * self.size
         return [json.loads(head[8:] + rest) for head, rest in zip(heads, rests, strict=True)]
 
-    def broadcast_json(self, value: Any, src: int) -> Any:
+    def broadcast_json(self, value: Any, src: int | None = None) -> Any:
+        """The value of the global rank ``src``, by default the first member."""
+        src = self.members[0] if src is None else src
         head, rest = _split_message(value)
         head = self.broadcast_bytes(head, _MESSAGE_BYTES, src)
         rest = self.broadcast_bytes(rest[: _rest_length(head)], _rest_length(head), src)
@@ -122,6 +136,7 @@ def describe_error(error: BaseException) -> list[str]:
 
 
 def remote_error(description: list[str], rank: int) -> AccelError:
+    """What to raise here for an error on another rank. accel's own errors keep their class."""
     name, message = description
     kind = getattr(errors, name, None)
     if isinstance(kind, type) and issubclass(kind, AccelError):
@@ -130,30 +145,10 @@ def remote_error(description: list[str], rank: int) -> AccelError:
 
 
 def _split_message(value: Any, size: int = _MESSAGE_BYTES) -> tuple[bytes, bytes]:
+    """A head of exactly ``size`` bytes, and the rest. The head's first 8 bytes give the length of the rest."""
     text, room = json.dumps(value).encode(), size - 8
     return len(text[room:]).to_bytes(8, "little") + text[:room].ljust(room), text[room:]
 
 
 def _rest_length(head: bytes) -> int:
     return int.from_bytes(head[:8], "little")
-
-
-def whole_value(value: Any) -> Any:
-    """What a distributed tensor, such as FSDP2's gradient norm, stands for. Collective unless it is replicated."""
-    return value.detach().full_tensor() if hasattr(value, "full_tensor") else value
-
-
-def tensor_buffer(tensor: torch.Tensor) -> memoryview:
-    """The tensor's bytes on the host, copied only if they are not already there and in order."""
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
-    if flat.stride() != (1,):
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    return flat.view(torch.uint8).numpy().data if len(flat) else memoryview(b"")
-
-
-def tensor_bytes(tensor: torch.Tensor) -> bytes:
-    return tensor_buffer(tensor).tobytes()
-
-
-def tensor_from_bytes(data: bytes, dtype: torch.dtype) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")

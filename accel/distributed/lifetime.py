@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import atexit
 import sys
-import time
 import weakref
 from typing import Any
 
 import torch.distributed as dist
 
 from accel.device.binding import get_backend
+from accel.distributed.store import Exchange
 
 _EXIT_WAIT_SECONDS = 5
 
@@ -22,6 +22,7 @@ def free_gloo_after(group: Any) -> None:
 
     In torch 2.6 a group that frees gloo holds the GIL while it joins gloo's threads, and they need the GIL to drop the
     last collective's tensors. gloo's own Python object gives the GIL up first, so it is made the last owner.
+    See https://github.com/pytorch/pytorch/pull/154976.
     """
     if group not in _libraries:
         on_gloo = dist.get_backend(group) == "gloo" or get_backend().simulated
@@ -37,7 +38,8 @@ def _shut_down() -> None:
     if not dist.is_initialized() or hasattr(sys, "last_value"):  # After a crash, waiting could hang.
         return
     backend = get_backend()
-    on_gloo = backend.collectives == "gloo" or backend.simulated  # Its threads can abort a process that exits.
+    # gloo's threads can abort a process that exits with a live group: https://github.com/pytorch/pytorch/pull/179291
+    on_gloo = backend.collectives == "gloo" or backend.simulated
     if on_gloo or (backend.destroy_group_at_exit and _all_ranks_are_exiting()):
         for group in dist.distributed_c10d._world.pg_map:
             free_gloo_after(group)
@@ -50,12 +52,13 @@ def _all_ranks_are_exiting() -> bool:
     ncclCommDestroy waits for the node's other ranks. A rank that calls ``sys.exit(1)`` alone must not wait there,
     because the launcher ends the job only once that rank is gone.
     """
-    store = dist.PrefixStore("accel/exit", dist.distributed_c10d._get_default_store())
-    deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+    exchange = Exchange("exit")
     try:
-        is_last = store.add("arrived", 1) == dist.get_world_size()
-        while not is_last and not store.check(["verdict"]) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return store.compare_set("verdict", "", "all" if is_last else "some") == b"all"  # The first to write decides.
+        is_last = exchange.count("arrived") == dist.get_world_size()
+        if not is_last:
+            exchange.has("all arrived", _EXIT_WAIT_SECONDS)
+        all_arrived = exchange.decide("all arrived", is_last)  # A rank that tires of waiting decides against.
+        exchange.leave(_EXIT_WAIT_SECONDS if all_arrived else 0)
+        return bool(all_arrived)
     except RuntimeError:  # The rank that hosted the store has gone.
         return False

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import os
 import socket
 import time
@@ -21,20 +20,26 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from accel.distributed.address import Address, StoreLocation
+from accel.distributed.store import Exchange
 from accel.errors import DistributedError
 
 _PAUSE_SECONDS = 0.2
 _PROBE_SECONDS = 5
 
 
-class Exchange(NamedTuple):
+class Meeting(NamedTuple):
+    """What one rank brings to the meeting."""
+
     rank: int
     size: int
     message: Any  # Travels as JSON, as the answers do.
     answer_all: Callable[[list[Any]], list[Any]]  # Runs on the leader. Both lists are in rank order.
 
+    def exchange(self, store: dist.Store | None, name: str) -> Exchange:
+        return Exchange(name, range(self.size), store, self.rank)
 
-def meet(location: StoreLocation, run: str | None, exchange: Exchange, timeout: timedelta) -> tuple[dist.Store, Any]:
+
+def meet(location: StoreLocation, run: str | None, meeting: Meeting, timeout: timedelta) -> tuple[dist.Store, Any]:
     """Return a store of the ranks' own, and this rank's answer. Sets MASTER_ADDR and MASTER_PORT.
 
     Ranks with different ``run`` names never mix, even if they reach the same store.
@@ -42,12 +47,12 @@ def meet(location: StoreLocation, run: str | None, exchange: Exchange, timeout: 
     deadline = time.monotonic() + timeout.total_seconds()
     while True:
         try:
-            store = dist.PrefixStore(run or "", _connect(location, exchange.size, deadline))
-            own_store, answer = _lead(store, exchange) if location.is_host else _follow(store, exchange)
+            store = dist.PrefixStore(run or "", _connect(location, meeting.size, deadline))
+            own_store, answer = _lead(store, meeting) if location.is_host else _follow(store, meeting)
         except (RuntimeError, TimeoutError) as error:
             if location.is_host or time.monotonic() + _PAUSE_SECONDS >= deadline:
                 raise DistributedError(
-                    f"Rank {exchange.rank} of {exchange.size} could not meet the others at "
+                    f"Rank {meeting.rank} of {meeting.size} could not meet the others at "
                     f"{' or '.join(map(str, location.candidates))}: {error}\n"
                     "Check that every process started and calls init_distributed(), and that MASTER_PORT is free."
                 ) from error
@@ -58,13 +63,13 @@ def meet(location: StoreLocation, run: str | None, exchange: Exchange, timeout: 
             return own_store, answer
 
 
-def meet_on_store(store: dist.Store, exchange: Exchange) -> tuple[dist.Store, Any]:
-    """The same, where the ranks already share a store."""
+def meet_on_store(meeting: Meeting) -> Any:
+    """Return this rank's answer, where another library has started the process group."""
     try:
-        return _lead(store, exchange) if exchange.rank == 0 else _follow(store, exchange)
-    except RuntimeError as error:
+        return (_lead if meeting.rank == 0 else _follow)(None, meeting)[1]
+    except (RuntimeError, TimeoutError) as error:
         raise DistributedError(
-            f"Rank {exchange.rank} did not hear from all {exchange.size} ranks ({error}). "
+            f"Rank {meeting.rank} did not hear from all {meeting.size} ranks ({error}). "
             "Every rank must call init_distributed()."
         ) from error
 
@@ -74,7 +79,8 @@ def _connect(location: StoreLocation, size: int, deadline: float) -> dist.Store:
     address = candidates[0] if len(candidates) == 1 else _first_listening(candidates, deadline)
     os.environ.update(MASTER_ADDR=address.host, MASTER_PORT=str(address.port))
     remaining = timedelta(seconds=max(deadline - time.monotonic(), _PAUSE_SECONDS))
-    # torch uses this rank only to decide who hosts the store.
+    # torch uses this rank only to decide who hosts the store:
+    # https://github.com/pytorch/pytorch/blob/v2.6.0/torch/distributed/rendezvous.py
     store, _, _ = next(dist.rendezvous("env://", 0 if location.is_host else 1, size, timeout=remaining))
     return store
 
@@ -88,40 +94,31 @@ def _first_listening(candidates: list[Address], deadline: float) -> Address:
     raise TimeoutError("nothing listened there in time")
 
 
-def _round(store: dist.Store, number: int) -> dist.Store:
-    return dist.PrefixStore(f"accel/round-{number}", store)
+def _lead(store: dist.Store | None, meeting: Meeting) -> tuple[dist.Store, Any]:
+    number = meeting.exchange(store, "rounds").count("opened")
+    previous = meeting.exchange(store, f"round-{number - 1}")
+    previous.decide("answered", False)  # Its leader may have died half-way, with ranks still waiting there.
+    current = meeting.exchange(store, f"round-{number}")
+    seconds = current.store.timeout.total_seconds()  # type: ignore[attr-defined]
+    current.post("open")
+    answers = meeting.answer_all(current.gather(meeting.message, seconds))
+    for rank, answer in enumerate(answers):
+        current.post(f"answer/{rank}", answer)
+    current.post("answered", True)
+    current.leave(seconds, host=meeting.rank)  # The answer may make this rank raise and exit.
+    return current.store, answers[meeting.rank]
 
 
-def _lead(store: dist.Store, exchange: Exchange) -> tuple[dist.Store, Any]:
-    number = store.add("accel/rounds", 1)
-    _round(store, number - 1).compare_set("outcome", "", "abandoned")  # Its leader may have died half-way.
-    current = _round(store, number)
-    current.set("open", "")
-    current.set(f"message/{exchange.rank}", json.dumps(exchange.message))
-    messages = current.multi_get([f"message/{rank}" for rank in range(exchange.size)])
-    answers = exchange.answer_all([json.loads(message) for message in messages])
-    for rank, theirs in enumerate(answers):
-        current.set(f"answer/{rank}", json.dumps(theirs))
-    current.set("outcome", "answered")
-    answer = _read_answer(current, exchange)
-    current.wait(["all read"])  # The store may close if this rank raises and exits.
-    return current, answer
-
-
-def _follow(store: dist.Store, exchange: Exchange) -> tuple[dist.Store, Any]:
-    for number in itertools.count(max(store.add("accel/rounds", 0), 1)):
-        current = _round(store, number)
-        if current.check(["outcome"]):  # It ended without this rank, so it is an earlier meeting.
+def _follow(store: dist.Store | None, meeting: Meeting) -> tuple[dist.Store, Any]:
+    latest = meeting.exchange(store, "rounds").count("opened", 0)
+    for number in itertools.count(max(latest, 1)):
+        current = meeting.exchange(store, f"round-{number}")
+        if current.has("answered"):  # It ended without this rank, so it is an earlier meeting.
             continue
-        current.wait(["open"])
-        current.set(f"message/{exchange.rank}", json.dumps(exchange.message))
-        if current.get("outcome") == b"answered":
+        current.read("open")
+        current.offer(meeting.message)
+        if current.read("answered"):
             break
-    return current, _read_answer(current, exchange)
-
-
-def _read_answer(current: dist.Store, exchange: Exchange) -> Any:
-    answer = json.loads(current.get(f"answer/{exchange.rank}"))
-    if current.add("readers", 1) == exchange.size:
-        current.set("all read", "")
-    return answer
+    answer = current.read(f"answer/{meeting.rank}")
+    current.leave(0)
+    return current.store, answer

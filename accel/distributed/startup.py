@@ -14,7 +14,7 @@ from accel.device import deepspeed_agreement
 from accel.device.binding import bound_index, get_backend, get_device, has_card_of_its_own
 from accel.distributed.address import StoreLocation, run_name, store_location
 from accel.distributed.lifetime import shut_down_at_exit
-from accel.distributed.rendezvous import Exchange, meet, meet_on_store
+from accel.distributed.rendezvous import Meeting, meet, meet_on_store
 from accel.errors import ArgumentError, DeviceError, require_number
 from accel.launch import ranks, slurm
 from accel.launch.placement import SCHEDULERS, Placement
@@ -24,11 +24,21 @@ _stores_elsewhere: dict[tuple[str | None, ...], StoreLocation] = {}
 
 
 def init_distributed(*, timeout: timedelta | float = 1800, force: bool = False) -> None:
-    """Bind the device and start the default process group with the backend's collective library.
+    """Bind this process's device, and start the default process group on the backend's collective library.
 
-    Every rank calls it; calling again, or after another library has started the group, is harmless. A process that no
-    launcher started gets no group, unless ``force`` asks for one of size 1, which DDP, FSDP2 and DeepSpeed need.
-    ``timeout`` (seconds) bounds the wait for the other ranks, here and in later collectives.
+    Every rank must call. Calling again, or after another library has started the group, is harmless, and after
+    ``destroy_process_group()`` it starts a new group. It exports ``RANK``, ``WORLD_SIZE``, ``LOCAL_RANK``,
+    ``LOCAL_WORLD_SIZE``, ``MASTER_ADDR`` and ``MASTER_PORT``, as far as they are known, for other libraries.
+
+    Args:
+        timeout: How long to wait for the other ranks, in seconds or as a ``timedelta``. It applies to later
+            collectives too, where the collective library allows.
+        force: Start a group even in a single process that no launcher started. DDP, FSDP2 and DeepSpeed need one.
+
+    Raises:
+        ArgumentError: ``timeout`` is not a positive number, or ``MASTER_PORT`` is not a port.
+        DistributedError: The ranks cannot find each other, or not all arrive in time.
+        DeviceError: The ranks run on different backends, two share a card, or DeepSpeed would take another device.
     """
     seconds = require_number("timeout", timeout.total_seconds() if isinstance(timeout, timedelta) else timeout)
     if seconds == 0:
@@ -39,10 +49,9 @@ def init_distributed(*, timeout: timedelta | float = 1800, force: bool = False) 
     rank, size = ranks.rank(), ranks.world_size()
     if ranks.active_dist():
         if place.local_rank is None:
-            exchange = Exchange(rank, size, _introduction(with_card=False), _answer_ranks)
-            _, answer = meet_on_store(dist.distributed_c10d._get_default_store(), exchange)
-            _accept(answer, place)
-        _export(bound_index())
+            meeting = Meeting(rank, size, _introduction(with_card=False), _answer_ranks)
+            _accept(meet_on_store(meeting), place)
+        _export_variables()
         return
     if size == 1 and not force and place.launcher in (None, *SCHEDULERS):
         get_device()
@@ -50,9 +59,10 @@ def init_distributed(*, timeout: timedelta | float = 1800, force: bool = False) 
     if place.local_rank is not None:
         get_device()  # Too many processes should fail at once, not after waiting for the other nodes.
     store = dist.HashStore() if size == 1 else _meet_other_ranks(place, timeout)
-    _export(bound_index())
+    _export_variables()
     backend.prepare_collectives(seconds)
-    # Gaudi's replacement for this function requires the backend and rejects device_id.
+    # Name the backend and pass no device_id, as Gaudi's replacement for this function requires:
+    # https://github.com/HabanaAI/gaudi-pytorch-bridge/blob/v1.19.0/python_packages/habana_frameworks/torch/core/torch_overwrites.py#L214
     dist.init_process_group(backend.collectives, store=store, rank=rank, world_size=size, timeout=timeout)
     shut_down_at_exit()
 
@@ -61,8 +71,8 @@ def _meet_other_ranks(place: Placement, timeout: timedelta) -> dist.Store:
     location = store_location(place, get_backend().placeholder_port)
     if location.hosted_by_node:
         location = _stores_elsewhere.get(_meeting_variables(), location)
-    exchange = Exchange(ranks.rank(), ranks.world_size(), _introduction(with_card=True), _answer_ranks)
-    store, answer = meet(location, run_name(place), exchange, timeout)
+    meeting = Meeting(ranks.rank(), ranks.world_size(), _introduction(with_card=True), _answer_ranks)
+    store, answer = meet(location, run_name(place), meeting, timeout)
     _accept(answer, place)
     if location.hosted_by_node:  # Whatever reads MASTER_ADDR next expects to find rank 0 there.
         os.environ["MASTER_ADDR"] = answer["node_of_rank_0"]
@@ -86,18 +96,13 @@ def _answer_ranks(introductions: list[dict[str, Any]]) -> list[dict[str, Any]]:
     if problem := _mixed_backends(introductions) or _shared_card(introductions):
         return [{"problem": problem}] * len(introductions)
     host_sizes = collections.Counter(theirs["host"] for theirs in introductions)
-    numbered: collections.Counter[str] = collections.Counter()
+    seen: collections.Counter[str] = collections.Counter()
     answers = []
     for theirs in introductions:
         host = theirs["host"]
-        answers.append(
-            {
-                "local_rank": numbered[host],
-                "local_world_size": host_sizes[host],
-                "node_of_rank_0": introductions[0]["node"],
-            }
-        )
-        numbered[host] += 1
+        place = {"local_rank": seen[host], "local_world_size": host_sizes[host]}
+        answers.append({**place, "node_of_rank_0": introductions[0]["node"]})
+        seen[host] += 1
     return answers
 
 
@@ -135,13 +140,15 @@ def _accept(answer: dict[str, Any], place: Placement) -> None:
     ranks.discovered[ranks.rank(), ranks.world_size()] = local_rank, local_world_size
 
 
-def _export(index: int) -> None:
+def _export_variables() -> None:
     """Write the variables that DeepSpeed and transformers read, which only torchrun and its kind set."""
+    index = bound_index()
     place = ranks.placement()
     values = {"RANK": place.rank, "WORLD_SIZE": place.world_size, "LOCAL_WORLD_SIZE": place.local_world_size}
     os.environ.update({name: str(value) for name, value in values.items() if value is not None})
     assert place.local_rank is not None
-    own_card = has_card_of_its_own(get_backend()) and place.local_rank != index
+    own_card = has_card_of_its_own(get_backend()) and place.local_rank != index  # It sees only its card, as number 0.
+    # https://github.com/deepspeedai/DeepSpeed/blob/v0.18.2/deepspeed/runtime/engine.py#L1199
     if own_card and place.launcher == "Open MPI" and deepspeed_agreement.is_imported():
         raise DeviceError(
             f"Under Open MPI, DeepSpeed insists on device {place.local_rank}, but this process sees one device. "
@@ -154,5 +161,4 @@ def _export(index: int) -> None:
         )
     if own_card and place.local_world_size:
         ranks.discovered[ranks.rank(), ranks.world_size()] = place.local_rank, place.local_world_size
-    # They use LOCAL_RANK as the device's index.
-    os.environ["LOCAL_RANK"] = str(index if own_card else place.local_rank)
+    os.environ["LOCAL_RANK"] = str(index if own_card else place.local_rank)  # They use it as the device's index.

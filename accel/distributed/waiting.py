@@ -14,25 +14,43 @@ from accel.launch import ranks
 
 
 def barrier(*, group: dist.ProcessGroup | None = None) -> None:
-    """Return once every rank of the group has called."""
-    # dist.barrier() guesses its device on CUDA, and on Gaudi does not wait for the card.
+    """Return once every rank of the group has called. In a single process, return at once.
+
+    Args:
+        group: The ranks that must call. By default, all of the job's.
+
+    Raises:
+        DistributedError: The job has several processes, but no process group yet.
+        ArgumentError: This rank is not in ``group``.
+    """
     comm = Communicator(group)
     comm.check_in("barrier")
-    comm.gather_bytes(bytes(4))
+    comm.barrier()
 
 
 @contextlib.contextmanager
 def rank_0_first(*, per_node: bool = False) -> Iterator[None]:
-    """Run the block on rank 0 (or on each node's first rank), and then on the others: download once, read many.
+    """Run a ``with`` block on rank 0 and then on the other ranks, so that one downloads and the rest read the cache.
 
-    Every rank must enter, and the block must make no collective call. If it fails or is interrupted on a leader, the
-    waiting ranks raise.
+    Every rank must enter, and the block must make no collective call.
+
+    Args:
+        per_node: Let each node's first rank go first, for disks that the nodes do not share.
+
+    Yields:
+        Nothing, once it is this rank's turn.
+
+    Raises:
+        DistributedError: The block called one of accel's collectives, or failed or was interrupted on a rank that
+            went first. If that rank raised one of accel's own errors, the others raise the same class.
     """
     comm = Communicator()
     comm.check_in("rank_0_first")
     leads = ranks.is_local_rank_0() if per_node else ranks.is_rank_0()
     with Uninterrupted() as signals:
-        comm.gather_bytes(bytes(4))  # Connect now: HCCL allows ranks only minutes to join its first collective.
+        # Connect now, since Ascend's HCCL allows ranks only HCCL_CONNECT_TIMEOUT to join the first collective:
+        # https://github.com/Ascend/pytorch/blob/v7.3.0-pytorch2.6.0/torch_npu/csrc/distributed/ProcessGroupHCCL.cpp#L2381
+        comm.barrier()
         with comm.raise_on_all_ranks():
             if leads:
                 with signals.allowed(), going_first():

@@ -1,4 +1,4 @@
-"""One handle of a parameter, whether plain, ZeRO or FSDP2. Nothing outside this package knows how they store it."""
+"""One handle on a parameter, whether plain, ZeRO or FSDP2. Nothing outside this package knows how they store it."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from accel.errors import ArgumentError, ShardingError
-from accel.sharding import fsdp, zero
+from accel.sharding import fsdp, masters, zero
 from accel.sharding.handle import ParamHandle
 
 
 def handles_of(parameters: Iterable[torch.Tensor]) -> list[ParamHandle]:
-    """A handle of each parameter as it is stored now. Makes no collective call."""
+    """A handle on each parameter as it is stored now. Makes no collective call."""
     tensors = list(parameters)
     for tensor in tensors:
         if not isinstance(tensor, torch.Tensor):
@@ -20,10 +20,10 @@ def handles_of(parameters: Iterable[torch.Tensor]) -> list[ParamHandle]:
                 f"Expected a parameter, but got a {type(tensor).__name__}. "
                 "Pass tensors one by one, as in *model.parameters()."
             )
-    zero.refresh()
+    masters.slots.refresh()
     shard_of = fsdp.shards_of_unsharded(tensors)
-    lasting = [shard_of.get(id(tensor), tensor) for tensor in tensors]
-    return [zero.handle_of(tensor) or fsdp.handle_of(tensor) or ParamHandle(tensor) for tensor in lasting]
+    tensors = [shard_of.get(id(tensor), tensor) for tensor in tensors]
+    return [zero.handle_of(tensor) or fsdp.handle_of(tensor) or ParamHandle(tensor) for tensor in tensors]
 
 
 def named_handles(tensors: Mapping[str, torch.Tensor]) -> dict[str, ParamHandle]:
@@ -35,7 +35,7 @@ def handle_of(parameter: torch.Tensor) -> ParamHandle:
 
 
 def given_handles(tensors: Iterable[torch.Tensor]) -> list[ParamHandle]:
-    """The same for tensors that the user picked, which may have been cut off from their shards."""
+    """``handles_of`` for tensors that the user passed, refusing those that were detached from their shards."""
     found = handles_of(tensors)
     if any(zero.is_detached_placeholder(handle.parameter) for handle in found):
         raise ShardingError(

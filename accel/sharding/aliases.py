@@ -6,13 +6,13 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 
+from accel.distributed.buffers import is_wrapper
 from accel.errors import ShardingError
 
 
 def memory_of(tensor: torch.Tensor) -> Hashable | None:
     """What tensors over one storage have in common. None for a tensor with no memory of its own to share."""
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or tensor.is_meta or tensor.layout is not torch.strided or not tensor.numel():
+    if is_wrapper(tensor) or tensor.is_meta or tensor.layout is not torch.strided or not tensor.numel():
         return None
     storage = tensor.untyped_storage()
     if not storage.nbytes():  # Freed by an engine, or not yet computed on a device that queues work.
@@ -35,7 +35,7 @@ def overlapping(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
             by_memory.setdefault(memory, []).append(index)
     clusters: list[list[int]] = []
     for indices in (indices for indices in by_memory.values() if len(indices) > 1):
-        reach = 0
+        reach = 0  # The last byte of the cluster so far.
         for (start, stop), index in sorted((_byte_range(distinct[index]), index) for index in indices):
             if start >= reach:
                 clusters.append([])

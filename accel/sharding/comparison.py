@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from accel.device.runtime import full_precision
-from accel.distributed.communicator import Communicator, tensor_buffer
+from accel.distributed.buffers import tensor_buffer
+from accel.distributed.communicator import Communicator
 
 _ROW = 256
 _CHUNK = _ROW << 14
@@ -36,7 +37,10 @@ def fingerprint(tensor: torch.Tensor) -> int:
 
 
 def _row_sums(values: torch.Tensor) -> torch.Tensor:
-    """Saves most of the transfer to the host. The rows are short enough for float32 to show a change of one bit."""
+    """Weighted sums of the bits, 16 at a time, so that little has to be copied to the host.
+
+    The rows are short enough for float32 to show a change of one bit.
+    """
     if values.element_size() == 2:
         planes = [values.view(torch.int16)]
     else:
@@ -54,12 +58,13 @@ def first_that_differs(tensors: Mapping[str, torch.Tensor], comm: Communicator) 
     if comm.size == 1:
         return None
     ours = {name: _summary(tensor) for name, tensor in tensors.items()}
-    firsts = comm.broadcast_json(ours, comm.members[0])
+    firsts = comm.broadcast_json(ours)
     differing = (name for name, first in firsts.items() if name in ours and not _agree(ours[name], first))
     return next(filter(None, comm.gather_json(next(differing, None))), None)
 
 
 def _summary(tensor: torch.Tensor) -> list[Any]:
+    """The shape, with the norm and a fixed random projection of a sample. Integers get a checksum instead."""
     if not tensor.is_floating_point() or tensor.is_meta:
         return [[*tensor.shape, fingerprint(tensor)], 0.0, 0.0]
     flat = tensor.data.reshape(-1)

@@ -19,6 +19,8 @@ from accel.sharding.internals import deepspeed_module, private, unknown_version
 from accel.sharding.wrappers import plain_modules
 
 EXPERT_LIST = "deepspeed_experts"  # The ModuleList of a layer's local experts.
+_UNDECIDED = "DeepSpeed has not yet decided which experts this rank holds."
+_ASSUMED = "accel assumes its default order. With another order, do this after deepspeed.initialize()."
 
 
 class ExpertGroup(NamedTuple):
@@ -42,20 +44,15 @@ class ExpertGroup(NamedTuple):
         """The group of the ranks that hold the other experts."""
         group = self._process_group("_get_expert_parallel_group_dict")
         if group is None and not (self._is_whole_job and ranks.active_dist()):
-            raise ShardingError(
-                "DeepSpeed has not yet decided which experts this rank holds. Call deepspeed.initialize() first."
-            )
+            raise ShardingError(f"{_UNDECIDED} Call deepspeed.initialize() first.")
         return group or torch.distributed.group.WORLD
 
     def rank(self) -> int:
+        """This rank's position among its peers."""
         if (group := self._process_group("_get_expert_parallel_group_dict")) is not None:
             return torch.distributed.get_rank(group)
         if not self._is_whole_job:
-            message = (
-                "DeepSpeed has not yet decided which experts this rank holds, so accel assumes its default order. "
-                "With another order, do this after deepspeed.initialize()."
-            )
-            warnings.warn(message, AccelWarning, stacklevel=2)
+            warnings.warn(f"{_UNDECIDED} {_ASSUMED}", AccelWarning, stacklevel=2)
         return ranks.rank() % self.size
 
 
@@ -70,7 +67,7 @@ def group_of(parameter: torch.Tensor) -> ExpertGroup | None:
 
 
 def stack_group_of(parameter: torch.Tensor) -> ExpertGroup | None:
-    """The same, for a parameter that stacks this rank's experts."""
+    """``group_of``, but only for a parameter that stacks this rank's experts."""
     is_stack = getattr(parameter, "ds_zero_placement_family", None) == "autoep_expert"
     return group_of(parameter) if is_stack or getattr(parameter, "is_expert_group", False) else None
 
@@ -96,6 +93,7 @@ class Numbering:
 
 
 def _local_experts(model: nn.Module) -> Iterator[tuple[str, tuple[int, ExpertGroup]]]:
+    """The prefix of each local expert's names, with its global number and its group."""
     for prefix, module in plain_modules(model):
         if type(module).__module__ == "deepspeed.moe.experts":
             experts = private(module, EXPERT_LIST)

@@ -23,13 +23,19 @@ from accel.sharding.internals import private, unknown_version
 
 _PIPELINE_AXES = ("pp", "pipe", "pipeline", "pipeline_parallel", "stage", "stages")
 
-# By id, since torch refuses to move a DTensor that has a weak reference. A scan per parameter would be quadratic.
+# A cache for _owner(), since a scan per parameter would be quadratic. By id, because torch cannot move a DTensor that
+# has a weak reference: https://github.com/pytorch/pytorch/blob/v2.6.0/torch/utils/__init__.py#L49
 _owners: dict[int, tuple[weakref.ref[Any], weakref.ref[Any], int]] = {}
 
 
 def is_dtensor(tensor: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def whole_value(tensor: Any) -> torch.Tensor:
+    """The plain tensor that a DTensor, such as FSDP2's gradient norm, stands for. Collective unless replicated."""
+    return tensor.detach().full_tensor() if is_dtensor(tensor) else tensor
 
 
 def handle_of(parameter: torch.Tensor) -> ParamHandle | None:
@@ -74,7 +80,7 @@ def _owner(parameter: torch.Tensor) -> tuple[Any, Any, int] | None:
 
 
 def shards_of_unsharded(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """The lasting parameter behind each temporary copy, by the copy's id.
+    """The sharded parameter behind each gathered copy, by the copy's id.
 
     After a forward pass with no backward, the root module's parameters are such copies.
     """
@@ -91,6 +97,8 @@ def shards_of_unsharded(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
 
 
 class Fsdp2Param(ParamHandle):
+    """A DTensor of which each rank holds consecutive rows."""
+
     scheme = "FSDP2"
     is_sharded = True
     parameter: Any
@@ -98,13 +106,14 @@ class Fsdp2Param(ParamHandle):
     def __init__(self, parameter: Any) -> None:
         super().__init__(parameter)
         mesh, self._axes = parameter.device_mesh, _cutting_order(parameter)
-        first, rows = 0, self.shape[0] if self.shape else 1
+        first, rows = 0, self.shape[0] if self.shape else 1  # This rank's rows, narrowed by each axis in turn.
         for axis in self._axes or ():
-            size = -(-rows // mesh.size(axis))
+            size = math.ceil(rows / mesh.size(axis))
             skipped = min(rows, size * mesh.get_local_rank(axis))
             first, rows = first + skipped, min(size, rows - skipped)
         self.groups = tuple(mesh.get_group(axis) for axis in reversed(self._axes or ()))
-        self.start, self._count = (number * math.prod(self.shape[1:]) for number in (first, rows))
+        row_size = math.prod(self.shape[1:])
+        self.start, self._count = first * row_size, rows * row_size
 
     def is_current(self) -> bool:
         return True
@@ -135,13 +144,13 @@ class Fsdp2Param(ParamHandle):
         if isinstance(self.parameter, nn.Parameter) and (owner := _owner(self.parameter)):
             group = owner[1]
             private(group, "wait_for_unshard")()  # A prefetch would deliver the old values.
-            private(group, "_to_sharded")()  # reshard() does nothing after a forward pass that raised.
+            # https://github.com/pytorch/pytorch/blob/v2.6.0/torch/distributed/fsdp/_fully_shard/_fsdp_param_group.py#L315
+            private(group, "_to_sharded")()  # reshard() may do nothing after a forward pass that raised.
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[torch.Tensor]:
         self.require_supported()
-        (flat,) = assemble([self.shard()], [self.shape.numel()], device=self.local().device)
-        yield flat.view(self.shape)
+        yield assemble([self.shard()], [self.shape], device=self.local().device)[0]
 
     def store(self, whole: torch.Tensor) -> None:
         self.drop_copies()
@@ -201,7 +210,7 @@ def _root_of(mesh: Any) -> Any:
 
 
 def _cutting_order(tensor: Any) -> list[int] | None:
-    """The axes of the mesh that cut dimension 0, outermost first. None unless each rank gets one run of rows."""
+    """The axes of the mesh that cut dimension 0, outermost first. None unless each rank gets consecutive rows."""
     mesh = tensor.device_mesh
     cuts = {axis: placement for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()}
     if mesh.get_coordinate() is None or any(getattr(cut, "dim", None) != 0 for cut in cuts.values()):

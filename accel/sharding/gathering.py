@@ -14,15 +14,29 @@ from accel.distributed.communicator import Communicator
 from accel.errors import ShardingError
 from accel.interrupts import Uninterrupted
 from accel.sharding import experts, slices
-from accel.sharding.comparison import fingerprint, first_that_differs
+from accel.sharding.comparison import fingerprint
 from accel.sharding.handle import ParamHandle, finish_writes
 from accel.sharding.transaction import transaction
 
-Route = tuple[Any, ...]
+Route = tuple[Any, ...]  # The process groups that an edit is broadcast along, in order. None is the whole job.
 
 
 def full_shape(parameter: torch.Tensor) -> torch.Size:
-    """The parameter's true shape. A ZeRO-3 parameter's own ``shape`` is ``(0,)``. Makes no collective call."""
+    """Return a parameter's whole shape. Under ZeRO-3 its own ``shape`` is ``(0,)``.
+
+    Any rank may call it alone.
+
+    Args:
+        parameter: The parameter itself, not its ``.data``. For an expert, the result covers this rank's experts.
+
+    Returns:
+        The shape that it would have without sharding.
+
+    Raises:
+        ArgumentError: It is not a tensor.
+        ShardingError: It was detached from a ZeRO-3 parameter, is under FSDP1, or is a slice whose whole shape
+            DeepSpeed did not record.
+    """
     return slices.whole_shape(sharding.given_handles([parameter])[0])
 
 
@@ -30,17 +44,40 @@ def full_shape(parameter: torch.Tensor) -> torch.Size:
 def gathered(
     *parameters: torch.Tensor, write: bool = False, group: dist.ProcessGroup | None = None
 ) -> Iterator[list[torch.Tensor]]:
-    """Yield the parameters as a list of whole tensors for the length of a ``with`` block.
+    """Make parameters whole for the length of a ``with`` block, whatever shards them.
 
-    Every rank must enter with the same parameters. With ``write=True`` gradients are off in the block, and rank 0's
-    edits then reach every rank and the optimizer's fp32 copy; if the block fails on any rank, nothing changes. Without
-    it an edit is an error, since sharding would lose it. Unsharded parameters are taken to be replicas across
-    ``group``, by default the whole job: under tensor or pipeline parallelism, pass the data-parallel group.
+    Every rank must enter with the same parameters, except to read unsharded ones. If the block fails on one rank,
+    it raises on all.
+
+    Args:
+        *parameters: The parameters themselves, not their ``.data``.
+        write: Keep edits, which must be made in place. Gradients are off in the block. Rank 0's values then reach
+            every rank and the optimizer's fp32 copy. If the block fails on any rank, nothing changes.
+        group: The ranks that hold replicas of the unsharded parameters. By default, the whole job. Under tensor or
+            pipeline parallelism, pass the data-parallel group, whose first rank then takes rank 0's place.
+
+    Yields:
+        A list with the whole tensor of each parameter. Clone any that you need after the block.
+
+    Raises:
+        ArgumentError: An argument is not a tensor.
+        ShardingError: A tensor was edited without ``write=True`` or changed shape, or its layout is not supported.
+        DistributedError: The ranks passed different parameters, or the block failed on another rank. If that rank
+            raised one of accel's own errors, the others raise the same class.
+
+    Example:
+        ::
+
+            layer = torch.nn.Linear(4, 2)
+            with accel.gathered(layer.weight, layer.bias, write=True) as (weight, bias):
+                weight.mul_(0.5)
+                bias.zero_()
     """
     asked = sharding.given_handles(parameters)
     handles = list({id(handle.parameter): handle for handle in asked}.values())
-    for handle in handles if group is None else ():
-        slices.require_whole(handle.parameter)
+    if group is None:
+        for handle in handles:
+            slices.require_whole(handle.parameter)
     block = writing(handles, [_route(handle, group) for handle in handles], group) if write else _reading(handles)
     with block as wholes:
         by_id = {id(handle.parameter): whole for handle, whole in zip(handles, wholes, strict=True)}
@@ -55,6 +92,7 @@ def _route(handle: ParamHandle, group: Any) -> Route:
 
 
 def _signatures(handles: Sequence[ParamHandle], routes: Sequence[Route], write: bool) -> dict[Any, str]:
+    """For each group, a text that differs between its members if they passed different parameters."""
     shapes: dict[Any, list[Any]] = {}
     for handle, route in zip(handles, routes, strict=True):
         for group in route:
@@ -100,12 +138,12 @@ def writing(
 
 
 def _require_replicas(handles: Sequence[ParamHandle], routes: Sequence[Route]) -> None:
-    marked = {
-        f"shape {tuple(handle.shape)} (number {index})": handle.parameter
+    unsharded = {
+        f"shape {tuple(handle.shape)} (number {index})": handle
         for index, (handle, route) in enumerate(zip(handles, routes, strict=True))
-        if route == (None,) and slices.may_be_slice(handle.parameter)
+        if route == (None,)
     }
-    if marked and (name := first_that_differs(marked, Communicator())):
+    if name := slices.first_slice(unsharded):
         raise ShardingError(
             f"The ranks hold different parts of the parameter of {name}, as under Megatron's tensor or expert "
             "parallelism, and rank 0's would overwrite the others. Pass the data-parallel group=."
@@ -148,14 +186,21 @@ def _reading(handles: Sequence[ParamHandle]) -> Iterator[list[torch.Tensor]]:
 
 
 def check_sharding(model: torch.nn.Module) -> None:
-    """Raise, naming them, if some trainable parameters were added after ZeRO or FSDP2 took the model over."""
-    named = dict(model.named_parameters())
-    handles = sharding.named_handles(named)
+    """Check that ZeRO or FSDP2 trains every trainable parameter of a model that it has taken over.
+
+    Call it after adding a head or an adapter. Any rank may call it alone. A model with no such engine passes.
+
+    Args:
+        model: The model, wrapped or not.
+
+    Raises:
+        ShardingError: Naming the parameters that were added after the engine was built, or that DeepSpeed's optimizer
+            does not have.
+    """
+    handles = sharding.named_handles(dict(model.named_parameters()))
     scheme = next((handle.scheme for handle in handles.values() if handle.is_managed()), None)
-    strays = [
-        name for name, handle in handles.items() if scheme and named[name].requires_grad and not handle.is_trained()
-    ]
-    if strays:
+    strays = [name for name, handle in handles.items() if handle.parameter.requires_grad and not handle.is_trained()]
+    if scheme and strays:
         raise ShardingError(
             f"{scheme} does not manage {', '.join(strays)}, so training would skip them or let ranks drift apart. "
             "Add heads and adapters before deepspeed.initialize() or fully_shard(), and give them to the optimizer."

@@ -1,4 +1,4 @@
-"""The handle of a plain parameter, which the sharding schemes specialise."""
+"""The handle on a plain parameter. Each sharding scheme subclasses it."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ swapped: set[int] = set()  # The ids of parameters whose live values an EMA has 
 
 
 class Shard(NamedTuple):
-    """A run of a flattened tensor. With no ``groups`` it is the whole tensor.
+    """Consecutive elements of a flattened tensor, from ``start`` on. With no ``groups`` it is the whole tensor.
 
-    The runs of the first group's members join into a longer run, which the next group joins further, and so on.
+    The shards of the first process group's members join into a longer one, which the next group joins further.
     """
 
     values: torch.Tensor
@@ -28,15 +28,23 @@ class Shard(NamedTuple):
 
 
 class ParamHandle:
+    """Reads and writes this rank's part of a parameter, and the optimizer's fp32 copy of it (the *master*).
+
+    Attributes:
+        shape: That of the whole parameter.
+        start: Where ``local()`` begins in the flattened parameter.
+        groups: The process groups that put the parameter together, as in ``Shard``.
+    """
+
     scheme = "plain"
     is_sharded = False
     gathers_on_side_stream = False
+    start = 0
+    groups: tuple[Any, ...] = ()
 
     def __init__(self, parameter: torch.Tensor) -> None:
         self.parameter = parameter
         self.shape = parameter.shape
-        self.start = 0
-        self.groups: tuple[Any, ...] = ()
 
     def is_current(self) -> bool:
         """False once an engine has taken the parameter over since the handle was made."""
@@ -79,6 +87,7 @@ class ParamHandle:
         return False
 
     def is_trained(self) -> bool:
+        """Whether that engine's optimizer has it too."""
         return self.is_managed()
 
     def is_offloaded(self) -> bool:
@@ -112,6 +121,7 @@ class ParamHandle:
         """
 
     def update_master(self) -> None:
+        """Carry an edit of the parameter over to the master."""
         if (master := self.master()) is not None and len(master.values):
             new = self.values_under(master)
             if master.values.is_cpu and not self.parameter.is_cpu:  # An offloaded optimizer's copies are queued too.
@@ -143,26 +153,34 @@ class ParamHandle:
         self.update_master()
 
     def require_resizable(self) -> None:
+        """Raise unless ``replace()`` would work."""
         self.require_supported()
         if self.is_managed():
             raise ShardingError(
-                f"{self.scheme} has laid this parameter out for good. Resize before deepspeed.initialize()."
+                f"{self.scheme} has fixed this parameter's layout. Resize before deepspeed.initialize()."
             )
 
     def replace(self, whole: torch.Tensor) -> None:
         """Give the parameter new values of another shape."""
-        self.parameter.data, self.parameter.grad = whole.to(self.parameter.device), None
+        self.parameter.data = whole.to(self.parameter.device)
+        self.parameter.grad = None
 
     def holders(self) -> tuple[Any, ...]:
         """The groups to broadcast along, in order, to reach every rank that the scheme knows to hold a part."""
         return self.groups
 
     def route(self, replicas: Any) -> tuple[Any, ...]:
-        """The same for every rank that holds a part. ``replicas`` is the user's ``group=``, or None."""
+        """``holders()``, extended to replicas that the scheme does not know. ``replicas`` is the user's ``group=``."""
         return self.holders() or (replicas,)
 
 
+View = ParamHandle  # Its name in the pickles of earlier releases.
+
+
 def finish_writes(handles: Iterable[ParamHandle]) -> None:
-    """Call after editing shards: ZeRO-3 gathers them on a stream that does not wait for the one that wrote them."""
+    """Call after editing shards: ZeRO-3 gathers them on a stream that does not wait for the one that wrote them.
+
+    See https://github.com/deepspeedai/DeepSpeed/blob/v0.18.2/deepspeed/runtime/zero/partitioned_param_coordinator.py#L331
+    """
     if any(handle.gathers_on_side_stream and not handle.local().is_cpu for handle in handles):
         synchronize()

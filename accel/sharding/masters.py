@@ -1,6 +1,7 @@
 """Finding the fp32 copy that DeepSpeed's optimizers keep of a weight, and checking that it is the right one.
 
 DeepSpeed's own map, ``_hp_mapping``, is not used: it ignores the order that ``round_robin_gradients`` lays weights in.
+See https://github.com/deepspeedai/DeepSpeed/blob/v0.18.2/deepspeed/runtime/zero/stage_1_and_2.py#L656
 """
 
 from __future__ import annotations
@@ -50,6 +51,7 @@ class Slot(NamedTuple):
     offset: int
 
     def item(self, name: str | None) -> Any:
+        """This parameter group's item in one of the optimizer's lists. None if there is no such list any more."""
         optimizer = self.optimizer()
         return None if name is None or optimizer is None else private(optimizer, name)[self.group]
 
@@ -62,6 +64,7 @@ class Slot(NamedTuple):
         return flat is not None and memory_of(flat) == memory_of(weight)
 
     def master(self, count: int) -> Shard | None:
+        """This rank's part of the fp32 copy of a weight that has ``count`` elements."""
         stored = self.item(self.lists.masters)
         if stored is None:
             return None
@@ -74,6 +77,7 @@ class Slot(NamedTuple):
         return Shard(stored.data[start - begin : stop - begin] if stop > start else stored.data[:0], start, (group,))
 
     def check(self, handle: ParamHandle, master: Shard) -> None:
+        """Raise unless ``master`` belongs to this weight."""
         require_known(self.optimizer())
         flat, stored = self.item(self.lists.flat_weights), self.item(self.lists.masters)
         if flat is None:  # A tensor of its own for each weight, so there is no offset to get wrong.
@@ -93,17 +97,18 @@ class Slot(NamedTuple):
         return all(getattr(each, "_hp_mapping", True) is None for each in self.item(self.lists.weights))
 
 
-class Slots:
+class _Slots:
     """Which optimizer trains each unsharded weight. Without ZeRO, DeepSpeed leaves no mark on a weight at all."""
 
     def __init__(self) -> None:
-        self._by_id: dict[int, Slot] = {}
+        self.by_id: dict[int, Slot] = {}
         self._scans = 0
 
     def refresh(self) -> None:
+        """Learn of engines that were built or freed since the last call."""
         live = optimizers.find()
         if self._scans != optimizers.scans:
-            self._by_id = {}
+            self.by_id = {}
             for optimizer in live:
                 self._add(optimizer)
             self._scans = optimizers.scans
@@ -118,14 +123,12 @@ class Slots:
         for group, weights in enumerate(private(optimizer, lists.weights)):
             offsets = padded[group] if padded else itertools.accumulate(map(torch.numel, weights), initial=0)
             for position, (weight, offset) in enumerate(zip(weights, offsets, strict=False)):
-                earlier = self._by_id.get(id(weight))
-                if earlier is None or not earlier.is_in_flat_buffer(
-                    weight
-                ):  # Of two engines, the later has moved the weight.
-                    self._by_id[id(weight)] = Slot(weakref.ref(optimizer), lists, group, position, offset)
+                other = self.by_id.get(id(weight))  # Of two engines, the one whose buffer holds the weight trains it.
+                if other is None or not other.is_in_flat_buffer(weight):
+                    self.by_id[id(weight)] = Slot(weakref.ref(optimizer), lists, group, position, offset)
 
-    def get(self, parameter: torch.Tensor) -> Slot | None:
-        return self._by_id.get(id(parameter))
+
+slots = _Slots()
 
 
 def require_known(optimizer: Any) -> None:
@@ -143,10 +146,10 @@ def require_known(optimizer: Any) -> None:
 def check_position(
     handle: ParamHandle, master: Shard, stored: torch.Tensor, flat: torch.Tensor | None, offset: int
 ) -> None:
-    """Raise unless ``master``, which was found at ``offset`` of the copy of ``flat``, belongs to the handle.
+    """Raise unless ``master``, which was found at ``offset`` of the fp32 copy of ``flat``, belongs to the parameter.
 
-    Where the weight lies in ``flat`` its address settles that, even if an edit through ``.data`` has left the fp32 copy
-    behind. Elsewhere the values must agree.
+    If the weight is a view of ``flat``, its address decides, even if an edit through ``.data`` has made the values
+    differ. Otherwise the values must agree.
     """
     if not len(master.values):
         return

@@ -18,7 +18,20 @@ from accel.sharding.wrappers import named_tensors, plain_modules, strip_wrappers
 
 
 def count_parameters(model: nn.Module) -> tuple[int, int]:
-    """(trainable, total), with sharded, expert and quantised weights in full and tied ones once. No collective."""
+    """Count a model's weights as one process would hold them.
+
+    Sharded, expert and quantised weights count in full, and tied ones once. Any rank may call it alone.
+
+    Args:
+        model: The model, wrapped or not.
+
+    Returns:
+        The number of trainable elements, and the total.
+
+    Raises:
+        ArgumentError: ``model`` is not a module.
+        ShardingError: The model is under FSDP1, or has a slice whose whole shape DeepSpeed did not record.
+    """
     model = strip_wrappers(model)
     handles = sharding.handles_of(model.parameters())
     trainable = _count_all([handle for handle in handles if handle.parameter.requires_grad])
@@ -26,9 +39,8 @@ def count_parameters(model: nn.Module) -> tuple[int, int]:
 
 
 def _count_all(handles: list[ParamHandle]) -> int:
-    return sum(map(_count, handles)) - aliases.counted_twice(
-        handle.parameter for handle in handles if not handle.is_sharded
-    )
+    unsharded = [handle.parameter for handle in handles if not handle.is_sharded]
+    return sum(map(_count, handles)) - aliases.counted_twice(unsharded)
 
 
 def _count(handle: ParamHandle) -> int:
@@ -50,7 +62,17 @@ def _count_packed(module: Any) -> int:
 
 
 def print_trainable_parameters(model: nn.Module) -> None:
-    """Print the counts, once per job."""
+    """Print the result of ``count_parameters``, once per job.
+
+    Only rank 0 prints, and the other ranks need not call.
+
+    Args:
+        model: The model, wrapped or not.
+
+    Raises:
+        ArgumentError: ``model`` is not a module.
+        ShardingError: As for ``count_parameters``.
+    """
     trainable, total = count_parameters(model)
     ranks.print0(f"trainable parameters: {trainable:,} of {total:,} ({100 * trainable / max(total, 1):.4g}%)")
 
@@ -58,9 +80,21 @@ def print_trainable_parameters(model: nn.Module) -> None:
 def get_trainable_state_dict(
     model: nn.Module, *, submodule: str = "", all_ranks: bool = False
 ) -> dict[str, torch.Tensor]:
-    """Whole CPU copies of the trainable weights. Every rank calls; rank 0 gets them, unless ``all_ranks``.
+    """Gather whole copies of a model's trainable parameters, such as its adapters, on the CPU.
 
-    ``submodule="student"`` selects that part of the model and strips its prefix from the names.
+    Every rank must call.
+
+    Args:
+        model: The model, wrapped or not. A PEFT model keeps its own names.
+        submodule: The name of a part, such as ``"student"``, to export alone and without that prefix.
+        all_ranks: Give every rank the result. Pipeline stages must set it, and each then gets its own stage.
+
+    Returns:
+        The tensors by name on rank 0, with tied ones still tied. The other ranks get ``{}``, unless ``all_ranks``.
+
+    Raises:
+        ArgumentError: The model has no such submodule.
+        ShardingError: The layout is not supported, or the ranks hold different parameters and ``all_ranks`` is off.
     """
     model = strip_wrappers(model)
     modules = {prefix[:-1]: module for prefix, module in plain_modules(model)}

@@ -14,12 +14,11 @@ from accel.errors import ShardingError
 from accel.launch import ranks
 from accel.sharding import experts, slices
 from accel.sharding.assembly import aligned, assemble, same_members
-from accel.sharding.comparison import first_that_differs
 from accel.sharding.handle import ParamHandle, Shard
 
 
 class Place(NamedTuple):
-    """Where a parameter belongs in the whole model. Only for an expert does that differ from the obvious."""
+    """Where a parameter belongs in the whole model. Only an expert has another name or shape there."""
 
     name: str
     shape: torch.Size
@@ -43,7 +42,7 @@ class Part(NamedTuple):
 
 
 def place_of(handle: ParamHandle, name: str = "") -> Place:
-    """As much as can be told without the model, which is all but the name."""
+    """A parameter's place, but for an expert's global name, which takes the model to work out."""
     if (group := experts.stack_group_of(handle.parameter)) is None:
         return Place(name, handle.shape)
     shape = torch.Size([handle.shape[0] * group.size, *handle.shape[1:]])
@@ -77,8 +76,8 @@ def whole_model(
         comm.check_in(call)
         for theirs in comm.gather_json(listing):
             for name, shape, dtype in theirs:
-                nothing = torch.empty(0, dtype=getattr(torch, dtype.removeprefix("torch.")), device="cpu")
-                parts[name] = own.get(name) or Part(Place(name, torch.Size(shape), 0, group), None, Shard(nothing, 0))
+                empty = torch.empty(0, dtype=getattr(torch, dtype.removeprefix("torch.")), device="cpu")
+                parts[name] = own.get(name) or Part(Place(name, torch.Size(shape), 0, group), None, Shard(empty, 0))
     return parts
 
 
@@ -87,50 +86,40 @@ def values_for(source: Part, target: Part, call: str) -> torch.Tensor | None:
     ours, theirs = source.place.experts, target.place.experts
     if ours == theirs or (ours and theirs and same_members(ours.peers(), theirs.peers())):
         return None if target.handle is None else aligned(source.shard, target.handle, call)
-    whole = source.shard_of_whole()
-    flat = assemble([whole], [source.place.shape.numel()], call=call)[0] if whole.groups else whole.values
+    shard = source.shard_of_whole()
+    flat = assemble([shard], [source.place.shape], call=call)[0].view(-1) if shard.groups else shard.values
     start = target.place.offset + target.shard.start
     return None if target.handle is None else flat[start : start + len(target.shard.values)]
 
 
 def export(parts: Mapping[str, Part], call: str, *, all_ranks: bool) -> dict[str, torch.Tensor]:
     """A state dict for rank 0, or for every rank. Tied tensors stay tied."""
-    for name, part in parts.items():
-        if part.handle is not None:
-            slices.require_whole(part.handle.parameter, name)
+    handles = {name: part.handle for name, part in parts.items() if part.handle}
+    for name, handle in handles.items():
+        slices.require_whole(handle.parameter, name)
     if not all_ranks:
-        comm = Communicator()
-        comm.check_in(call)
-        _require_one_model(parts, comm)
+        _require_one_model(parts, call)
     # Experts are told apart by name, because ranks must agree on them and only one can see their ties.
-    keys = {
-        name: name if part.place.experts else id(part.handle and part.handle.parameter) for name, part in parts.items()
-    }
+    keys = {name: name if part.place.experts else id(handles[name].parameter) for name, part in parts.items()}
     distinct = {keys[name]: part for name, part in parts.items()}
     shards = [part.shard_of_whole() for part in distinct.values()]
-    counts = [part.place.shape.numel() for part in distinct.values()]
+    shapes = [part.place.shape for part in distinct.values()]
     keep = all_ranks or ranks.is_rank_0()
-    flats = assemble(shards, counts, keep=keep, call=call)
-    wholes = {key: flat.view(part.place.shape) for (key, part), flat in zip(distinct.items(), flats, strict=False)}
+    wholes = dict(zip(distinct, assemble(shards, shapes, keep=keep, call=call), strict=keep))
     return {name: wholes[key] for name, key in keys.items()} if keep else {}
 
 
-def _require_one_model(parts: Mapping[str, Part], comm: Communicator) -> None:
+def _require_one_model(parts: Mapping[str, Part], call: str) -> None:
+    comm = Communicator()
+    comm.check_in(call)
     digest = hashlib.sha256(repr([(name, part.place.shape) for name, part in parts.items()]).encode()).digest()
     if len(set(comm.gather_bytes(digest))) > 1:
         raise ShardingError(
             "The ranks hold different parameters, as pipeline stages do, so rank 0's would not be the whole model. "
             "Pass all_ranks=True to give each rank its own stage."
         )
-    marked = {
-        name: part.handle.parameter
-        for name, part in parts.items()
-        if part.handle
-        and not part.handle.is_sharded
-        and not part.place.experts
-        and slices.may_be_slice(part.handle.parameter)
-    }
-    if marked and (name := first_that_differs(marked, comm)):
+    dense = {name: part.handle for name, part in parts.items() if part.handle and not part.place.experts}
+    if name := slices.first_slice({name: handle for name, handle in dense.items() if not handle.is_sharded}):
         raise ShardingError(
             f"The ranks hold different parts of {name}, as under Megatron's tensor or expert parallelism, so rank 0's "
             "would not be the whole model. Pass all_ranks=True to give each rank its own part."

@@ -53,7 +53,7 @@ def walk(value: Any, path: str = "obj") -> Iterator[tuple[str, Any]]:
 
 
 def refuse_known(nodes: Mapping[str, Any], comm: Communicator) -> None:
-    """Raise for what is one rank's by its kind. Makes no collective call."""
+    """Raise for kinds of state that always belong to one rank. Makes no collective call."""
     found: dict[str, dict[str, Any]] = {}
     for path, node in nodes.items():
         if isinstance(node, Mapping) and (kind := _kind(node)):
@@ -62,8 +62,8 @@ def refuse_known(nodes: Mapping[str, Any], comm: Communicator) -> None:
         if not _covers_all_ranks(kind, list(states.values()), comm):
             raise refusal(next(iter(states)), _FORMATS.get(kind, _ZERO))
     if experts.any_spread() or slices.deepspeed_has_slices():
-        # state_dict() drops a parameter's marks, but keeps its memory.
-        parameters = [each for each in gc.get_objects() if type(each) is nn.Parameter]
+        # state_dict() drops the attributes that mark an expert or a slice, so recognise them by their memory.
+        parameters = [each for each in gc.get_objects() if issubclass(type(each), nn.Parameter)]
         split = {_address(each) for each in parameters if experts.group_of(each) or slices.sliced_by(each)} - {None}
         for path, node in nodes.items():
             if isinstance(node, torch.Tensor) and (_address(node) in split or experts.group_of(node)):
@@ -76,6 +76,7 @@ def _address(tensor: torch.Tensor) -> tuple[Any, ...] | None:
 
 
 def _kind(state: Mapping[Any, Any]) -> str | None:
+    """Which kind of per-rank state this is, if any."""
     if isinstance(state.get("format"), str) and state["format"] in _FORMATS:
         return state["format"] if state.get("world_size") != 1 else None
     if "partition_count" in state and ("zero_stage" in state or "ds_version" in state):
@@ -118,9 +119,8 @@ def refuse_differing(nodes: Mapping[str, Any], comm: Communicator) -> None:
     remedies = {}
     for path, tensor in tensors.items():
         is_weight = isinstance(tensor, nn.Parameter) or "weight" in path or "expert" in path
-        if path.startswith(optimizers) or (
-            tensor.dtype is torch.uint8 and ("rng" in path or tensor.shape == generator_shape)
-        ):
+        is_rng_state = tensor.dtype is torch.uint8 and ("rng" in path or tensor.shape == generator_shape)
+        if path.startswith(optimizers) or is_rng_state:
             remedies[path] = _OWN_FILE
         elif slices.may_be_slice(tensor) or (has_slices and is_weight) or (has_experts and "expert" in path):
             remedies[path] = _SPLIT
@@ -130,7 +130,7 @@ def refuse_differing(nodes: Mapping[str, Any], comm: Communicator) -> None:
 
 def _refuse_missing(weights: list[str], comm: Communicator) -> None:
     """Ranks may pass nothing, but weights that rank 0 lacks are another pipeline stage's."""
-    written = set(comm.broadcast_json(weights, comm.members[0]))
+    written = set(comm.broadcast_json(weights))
     missing = next((path for path in weights if path not in written), None)
     if path := next(filter(None, comm.gather_json(missing)), None):
         raise refusal(path, "Give each pipeline stage a file of its own, with its data-parallel group=.")

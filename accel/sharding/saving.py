@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch import nn
 
 from accel import sharding
@@ -21,14 +23,31 @@ from accel.interrupts import Uninterrupted
 from accel.nested import map_leaves
 from accel.sharding import fsdp, rank_state
 from accel.sharding.assembly import whole_tensors
+from accel.sharding.handle import ParamHandle
 from accel.sharding.zero import is_detached_placeholder, is_partitioned
 
 
 def save(obj: Any, path: str | os.PathLike[str], *, mode: int = 0o600, group: dist.ProcessGroup | None = None) -> None:
-    """Write rank 0's ``obj`` atomically, with its tensors whole and on the CPU. Every rank calls, and waits for it.
+    """Write rank 0's object to one file, atomically, with its tensors whole and on the CPU.
 
-    A path that ends in ``.safetensors`` takes a flat dict of tensors; any other gets ``torch.save``'s format. State
-    that belongs to one rank, such as a ZeRO optimizer's, is refused.
+    Every rank of the group must call, and returns once the file is there. On an error all raise, and the old file
+    stays.
+
+    Args:
+        obj: Anything that ``torch.save`` takes. Sharded parameters in its containers are gathered, so under ZeRO-3
+            pass ``model.state_dict(keep_vars=True)``.
+        path: A name that ends in ``.safetensors`` takes a flat dict of tensors. Any other gets ``torch.save``'s
+            format. Missing folders are made.
+        mode: The file's permission bits.
+        group: The ranks that call, of which the first writes. By default, the whole job.
+
+    Raises:
+        ArgumentError: The ranks passed different file names, ``path`` is not an ordinary file, ``mode`` is not valid,
+            or ``obj`` does not fit in a safetensors file.
+        ShardingError: ``obj`` holds ZeRO-3 placeholders, meta tensors, or state that belongs to one rank, such as a
+            ZeRO optimizer's.
+        OSError: The file cannot be written. For a full disk this is also an ``AccelError``, and is raised on every
+            rank. For other causes the other ranks raise ``DistributedError``.
     """
     with Uninterrupted():
         comm = Communicator(group)
@@ -40,12 +59,10 @@ def _save(obj: Any, path: str | os.PathLike[str], mode: int, comm: Communicator)
     with comm.raise_on_all_ranks():
         if require_int("mode", mode) > 0o777:
             raise ArgumentError(f"mode must be permission bits, but is {mode}. Write it in octal, as in 0o644.")
-        target, found = user_path(path), []
+        target = user_path(path)
         if comm.index == 0:
             require_replaceable(target)
-        map_leaves(obj, (torch.Tensor,), lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
-        handles = dict(zip(map(id, found), sharding.handles_of(found), strict=True))
-        sharded = {key: handle for key, handle in handles.items() if handle.is_sharded}
+        sharded = _sharded_tensors(obj)
         for handle in sharded.values():
             handle.require_supported()
         nodes = dict(rank_state.walk(obj)) if comm.size > 1 else {}
@@ -60,23 +77,32 @@ def _save(obj: Any, path: str | os.PathLike[str], mode: int, comm: Communicator)
     if len(set(counts)) > 1:
         raise ShardingError("Only some ranks passed sharded parameters to save(). Every rank must pass the same ones.")
     rank_state.refuse_differing(nodes, comm)
-    wholes = dict(zip(sharded, whole_tensors(list(sharded.values()), "save", keep=comm.index == 0), strict=False))
-    copies: dict[Any, torch.Tensor] = {}
-
-    def on_host(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) in wholes:
-            return wholes[id(tensor)]
-        if tensor.is_cpu or tensor.is_meta:
-            # Engines hang their own objects on a parameter, and pickle would follow them.
-            return tensor.detach() if type(tensor) is nn.Parameter and _has_engines_marks(tensor) else tensor
-        identity = (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype)  # Keeps ties.
-        if identity not in copies:
-            copies[identity] = tensor.detach().cpu()
-        return copies[identity]
-
+    wholes = whole_tensors(list(sharded.values()), "save", keep=comm.index == 0)
     with comm.raise_on_all_ranks():
         if comm.index == 0:
+            on_host = functools.partial(_on_host, dict(zip(sharded, wholes, strict=True)))
             _write(_with_plain_keys(map_leaves(obj, (torch.Tensor,), on_host)), target, mode)
+
+
+def _sharded_tensors(obj: Any) -> dict[int, ParamHandle]:
+    """By the tensors' ids."""
+    found: dict[int, torch.Tensor] = {}
+    map_leaves(obj, (torch.Tensor,), lambda tensor: found.setdefault(id(tensor), tensor))
+    handles = zip(found, sharding.handles_of(found.values()), strict=True)
+    return {key: handle for key, handle in handles if handle.is_sharded}
+
+
+def _on_host(copies: dict[Any, torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    """``copies`` starts with the gathered tensors by id, and collects the others so that ties are kept."""
+    if id(tensor) in copies:
+        return copies[id(tensor)]
+    if tensor.is_cpu or tensor.is_meta:
+        # Engines hang their own objects on a parameter, and pickle would follow them.
+        return tensor.detach() if type(tensor) is nn.Parameter and _has_engines_marks(tensor) else tensor
+    identity = (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype)
+    if identity not in copies:
+        copies[identity] = tensor.detach().cpu()
+    return copies[identity]
 
 
 def _has_engines_marks(parameter: torch.Tensor) -> bool:
@@ -84,7 +110,7 @@ def _has_engines_marks(parameter: torch.Tensor) -> bool:
 
 
 def _with_plain_keys(obj: Any) -> Any:
-    """Changes the dicts in place, since they are copies of the user's."""
+    """Drop ``accel.compile``'s prefix from state dicts. It works in place, since they are copies of the user's."""
     for _, node in list(rank_state.walk(obj)):
         if isinstance(node, dict):
             compiled.remove_prefix(node)
@@ -97,11 +123,10 @@ def _write(obj: Any, path: Path, mode: int) -> None:
     with replacing(path, mode) as temporary:
         if path.suffix != ".safetensors":
             with temporary.open("wb") as file:  # Given a name instead, torch would not say why a write failed.
-                # Gaudi's lazy mode defaults to a protocol that torch.load(weights_only=True) rejects.
+                # Gaudi's lazy mode defaults to a protocol that torch.load(weights_only=True) rejects:
+                # https://github.com/HabanaAI/gaudi-pytorch-bridge/blob/v1.19.0/python_packages/habana_frameworks/torch/core/torch_overwrites.py#L412
                 torch.save(obj, file, pickle_protocol=2)
         elif isinstance(obj, Mapping) and all(isinstance(value, torch.Tensor) for value in obj.values()):
-            from safetensors.torch import save_file
-
             save_file(_unshared(obj), temporary, {"format": "pt"})
         else:
             others = [key for key in obj if not isinstance(obj[key], torch.Tensor)] if isinstance(obj, Mapping) else []

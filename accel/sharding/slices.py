@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 
+from accel.distributed.communicator import Communicator
 from accel.errors import ShardingError
 from accel.launch import ranks
+from accel.sharding.comparison import first_that_differs
 from accel.sharding.handle import ParamHandle
 from accel.sharding.internals import deepspeed_module, private
 
@@ -14,14 +18,11 @@ _AUTOTP_LAYOUT = "ds_autotp_universal_checkpoint_meta"
 
 def sliced_by(parameter: torch.Tensor) -> str | None:
     """The name of the scheme, if this is surely a slice."""
-    scheme: str | None
     if hasattr(parameter, "ds_optim_param") and parameter.dim() == 1:
-        scheme = "DeepSpeed's base_weight_sharding"
-    elif layout := getattr(parameter, _AUTOTP_LAYOUT, None):
-        scheme = None if layout.get("replicated") else "DeepSpeed's AutoTP"
-    else:
-        scheme = "DeepSpeed's AutoTP" if getattr(parameter, "ds_is_replaced_module", False) else None
-    return scheme if scheme and ranks.world_size() > 1 else None
+        return "DeepSpeed's base_weight_sharding" if ranks.world_size() > 1 else None
+    layout = getattr(parameter, _AUTOTP_LAYOUT, None)
+    is_slice = not layout.get("replicated") if layout else getattr(parameter, "ds_is_replaced_module", False)
+    return "DeepSpeed's AutoTP" if is_slice and ranks.world_size() > 1 else None
 
 
 def require_whole(parameter: torch.Tensor, name: str = "This parameter") -> None:
@@ -43,6 +44,12 @@ def whole_shape(handle: ParamHandle) -> torch.Size:
 def may_be_slice(parameter: torch.Tensor) -> bool:
     """Megatron marks parallel weights and experts whether or not they are spread, so only their values can tell."""
     return bool(getattr(parameter, "tensor_model_parallel", False)) or getattr(parameter, "allreduce", True) is False
+
+
+def first_slice(handles: Mapping[str, ParamHandle]) -> str | None:
+    """The name of a parameter that may be a slice and does differ between ranks. Collective if any may be one."""
+    marked = {name: handle.parameter for name, handle in handles.items() if may_be_slice(handle.parameter)}
+    return first_that_differs(marked, Communicator()) if marked else None
 
 
 def deepspeed_has_slices() -> bool:

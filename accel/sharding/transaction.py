@@ -35,6 +35,8 @@ def transaction(call: str, signatures: Mapping[Any, str], signals: Uninterrupted
 
 
 class Transaction:
+    """The steps that undo an edit on this rank, and the votes on whether to keep it."""
+
     def __init__(self, agreement: Agreement, signals: Uninterrupted) -> None:
         self.agreement, self._signals = agreement, signals
         self._undo: list[Callable[[], object]] = []
@@ -45,6 +47,7 @@ class Transaction:
         self._undo.append(step)
 
     def back_up(self, handle: ParamHandle, *, lasting: bool = True, device: torch.device | str = "cpu") -> None:
+        """Copy this rank's values to ``device``, for a roll-back. A ``lasting`` edit changes the master too."""
         handle.require_writable(lasting=lasting)
         if handle.parameter.is_meta:
             return

@@ -45,17 +45,29 @@ def _peel(model: nn.Module, wrappers: dict[str, str]) -> nn.Module:
 
 
 def unwrap_model(model: nn.Module) -> nn.Module:
-    """The model inside any nesting of DDP, DeepSpeed, ``torch.compile``, PEFT, Fabric and Megatron's wrappers."""
+    """Return the model inside any nesting of DDP, DeepSpeed, ``torch.compile``, PEFT, Fabric and Megatron wrappers.
+
+    Any rank may call it alone.
+
+    Args:
+        model: The model, wrapped or not.
+
+    Returns:
+        The innermost model itself, not a copy.
+
+    Raises:
+        ArgumentError: ``model`` is not a module, or a wrapper does not keep the model where accel looks for it.
+    """
     return _peel(model, {**_INNER, **_PEFT})
 
 
 def strip_wrappers(model: nn.Module) -> nn.Module:
-    """The same, but stopping at PEFT, whose names its users save and load by."""
+    """``unwrap_model``, but stopping at PEFT, whose names its users save and load by."""
     return _peel(model, _INNER)
 
 
 def plain_modules(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Each module with the prefix of its keys, were no submodule wrapped. Shared ones come once per name."""
+    """Each module with its prefix in the state dict of an unwrapped model. Shared ones come once per name."""
     module = _peel(model, _TRANSPARENT)
     yield prefix, module
     for key, child in module._modules.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,20 +16,15 @@ from accel.sharding.handle import ParamHandle, Shard
 from accel.sharding.internals import LiveInstances, deepspeed_module, private, unknown_version
 
 _PARTITIONING = "runtime.zero.partition_parameters"
-_slots = masters.Slots()
 _prefetches = LiveInstances("runtime.zero.partitioned_param_coordinator", "InflightParamRegistry")
 _engines = LiveInstances("runtime.engine", "DeepSpeedEngine")
 
 
-def refresh() -> None:
-    """Call before a run of ``handle_of``, to learn of new engines."""
-    _slots.refresh()
-
-
 def handle_of(parameter: torch.Tensor) -> ParamHandle | None:
+    """None if DeepSpeed has never touched the parameter. Call ``masters.slots.refresh()`` first."""
     if is_partitioned(parameter):
         return Zero3Param(parameter)
-    if slot := _slots.get(parameter):
+    if slot := masters.slots.by_id.get(id(parameter)):
         return Zero12Param(parameter, slot) if slot.lists.process_groups else Zero0Param(parameter, slot)
     if getattr(parameter, "_hp_mapping", None) is not None and getattr(parameter, "_zero_optimizer", None):
         raise unknown_version("a ZeRO optimizer has marked it, but does not list it")
@@ -52,7 +48,10 @@ def is_detached_placeholder(tensor: torch.Tensor) -> bool:
 
 @contextlib.contextmanager
 def plain_factories() -> Iterator[None]:
-    """Inside zero.Init, torch.randn and its kind use the accelerator's device and dtype. Not in this block."""
+    """Suspend zero.Init's patches, which give torch.randn and other factories the accelerator's device and dtype.
+
+    See https://github.com/deepspeedai/DeepSpeed/blob/v0.18.2/deepspeed/runtime/zero/partition_parameters.py#L646
+    """
     module = deepspeed_module(_PARTITIONING)
     context = module and private(module, "top_level_context")
     patched = context and private(context, "patched")
@@ -66,7 +65,7 @@ def plain_factories() -> Iterator[None]:
 
 
 class ReleasedParam(ParamHandle):
-    """Plain again, though it keeps the marks of a ZeRO-1/2 engine that no longer exists."""
+    """Plain again, though it keeps the attributes of a ZeRO-1/2 engine that no longer exists."""
 
     def is_current(self) -> bool:
         return not hasattr(self.parameter, "ds_id")
@@ -80,6 +79,9 @@ class Zero0Param(ParamHandle):
     def __init__(self, parameter: torch.Tensor, slot: masters.Slot) -> None:
         super().__init__(parameter)
         self._slot = slot
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ParamHandle, (self.parameter,)  # No optimizer trains a copy.
 
     def is_current(self) -> bool:
         return self._slot.optimizer() is not None and not hasattr(self.parameter, "ds_id")
@@ -96,6 +98,9 @@ class Zero0Param(ParamHandle):
         return master
 
 
+Unpartitioned = ParamHandle  # Pickles of the first release hold this class, and never its optimizer.
+
+
 class Zero12Param(Zero0Param):
     """Stages 1 and 2: the parameter is whole on every rank, and the optimizer's fp32 copy is partitioned."""
 
@@ -107,7 +112,7 @@ class Zero12Param(Zero0Param):
 
 
 class _Pin:
-    """Stands among a parameter's active modules for an accel block that is using it whole."""
+    """An entry in ``ds_active_sub_modules``, which keeps ZeRO-3 from releasing a parameter that accel has gathered."""
 
 
 class Zero3Param(ParamHandle):
@@ -123,9 +128,10 @@ class Zero3Param(ParamHandle):
         group = private(parameter, "ds_process_group") or dist.group.WORLD
         self._replicas: tuple[Any, ...] = ()
         if mics := getattr(parameter, "comm", None):  # MiCS shards within small groups, and replicates across them.
-            group, self._replicas = private(mics, "param_shard_group"), (private(mics, "param_repli_group"),)
-        self.groups, self._ranks = (group,), dist.get_world_size(group)
-        self._size = -(-self.shape.numel() // self._ranks)
+            group = private(mics, "param_shard_group")
+            self._replicas = (private(mics, "param_repli_group"),)
+        self.groups = (group,)
+        self._size = math.ceil(self.shape.numel() / dist.get_world_size(group))  # With padding, unlike _count.
         self.start = min(self._size * dist.get_rank(group), self.shape.numel())
         self._count = min(self._size, self.shape.numel() - self.start)
 
@@ -160,9 +166,7 @@ class Zero3Param(ParamHandle):
         elif getattr(stored, "ds_quant_scale", None) is not None:
             layout, remedy = "ZeRO++ quantised shards", "Turn zero_quantized_nontrainable_weights off"
         elif stored.shape != (self._size,):
-            raise unknown_version(
-                f"{self._ranks} shards of shape {tuple(stored.shape)} do not add up to shape {tuple(self.shape)}"
-            )
+            raise unknown_version(f"shards of shape {tuple(stored.shape)} do not add up to shape {tuple(self.shape)}")
         else:
             return
         raise ShardingError(f"accel cannot work on shards under {layout}. {remedy}.")
@@ -170,7 +174,7 @@ class Zero3Param(ParamHandle):
     def require_writable(self, *, lasting: bool = True) -> None:
         super().require_writable(lasting=lasting)
         for engine in _engines.find() if self.is_managed() else ():
-            # Its C++ side keeps gathered parameters from step to step. Older releases have one of the two methods.
+            # DeepCompile keeps gathered parameters from step to step. Older releases have one of the two methods.
             compiled = getattr(engine, "is_deepcompile_active", None) or getattr(engine, "is_deepcompile_enabled", bool)
             if vars(engine).get("optimizer") is self._optimizer and compiled():
                 raise ShardingError("accel cannot edit ZeRO-3 shards under DeepCompile. Turn compile.deepcompile off.")
@@ -184,9 +188,11 @@ class Zero3Param(ParamHandle):
             return None
         if private(self._optimizer, "swap_optimizer"):
             raise ShardingError('accel cannot reach fp32 weights on NVMe. Set offload_optimizer.device to "cpu".')
-        # safe_get_local_fp32_param() would wait for the device, and copy an offloaded shard.
-        flat = private(self._optimizer, "fp32_partitioned_groups_flat")[position[0]].data
-        return Shard(flat[position[1] : position[1] + self._count], self.start, self.groups, self.scheme)
+        # safe_get_local_fp32_param() would wait for the device, and copy an offloaded shard:
+        # https://github.com/deepspeedai/DeepSpeed/blob/v0.18.2/deepspeed/runtime/zero/stage3.py#L2427
+        number, offset = position[:2]
+        flat = private(self._optimizer, "fp32_partitioned_groups_flat")[number].data
+        return Shard(flat[offset : offset + self._count], self.start, self.groups, self.scheme)
 
     def checked_master(self) -> Shard | None:
         if self._optimizer is None and self.parameter.requires_grad:
@@ -202,7 +208,7 @@ class Zero3Param(ParamHandle):
         return master
 
     def _require_no_optimizer(self) -> None:
-        """The mark is how accel finds the fp32 copy, so without it an edit would be lost at the next step."""
+        """``_z3_optimizer`` is how accel finds the fp32 copy, so without it an edit would be lost at the next step."""
         if hasattr(self.parameter, "_z3_optimizer"):  # Set to None by engine.destroy().
             return
         for optimizer in masters.optimizers.find():
@@ -210,7 +216,8 @@ class Zero3Param(ParamHandle):
                 raise unknown_version("a ZeRO-3 optimizer lists it, but has not marked it")
 
     def _finish_prefetch(self) -> None:
-        # The registries are looked for, since Intel's fork has two and an engine with no optimizer leaves no mark.
+        # Search the heap, since an engine with no optimizer leaves no path to its registry, and Intel's fork has two:
+        # https://github.com/HabanaAI/DeepSpeed/blob/1.21.0/deepspeed/runtime/zero/parameter_offload.py#L148
         for registry in _prefetches.find() if self.parameter.ds_status.name == "INFLIGHT" else ():
             if self.parameter in registry:
                 registry.pop(self.parameter).wait()
@@ -218,7 +225,6 @@ class Zero3Param(ParamHandle):
             raise ShardingError("ZeRO-3 is still fetching this parameter. Call engine.empty_partition_cache() first.")
 
     def drop_copies(self, *, abandoned: bool = False) -> None:
-        # Small "persistent" parameters stay whole between steps, beside their shard.
         self._finish_prefetch()
         users = private(self.parameter, "ds_active_sub_modules")
         if abandoned:
@@ -228,7 +234,7 @@ class Zero3Param(ParamHandle):
                 "This ZeRO-3 parameter is in use as a whole, so its shard cannot be replaced. "
                 "Do this outside accel.gathered() and outside the forward and backward passes."
             )
-        if self.parameter.ds_status.name == "AVAILABLE":  # Otherwise partition() only builds its debug messages.
+        if self.parameter.ds_status.name == "AVAILABLE":  # Small "persistent" parameters stay whole between steps.
             self.parameter.partition()
 
     @contextlib.contextmanager
@@ -243,8 +249,8 @@ class Zero3Param(ParamHandle):
         try:
             yield parameter
         except BaseException:
-            was_whole = False  # Drop a half-made edit,
-            parameter.ds_active_sub_modules.intersection_update(users)  # even if a forward pass stopped half-way.
+            was_whole = False  # Release the copy, which may hold half an edit.
+            parameter.ds_active_sub_modules.intersection_update(users)  # Forget a forward pass that stopped half-way.
             raise
         finally:
             parameter.ds_active_sub_modules.discard(pin)

@@ -135,3 +135,9 @@ def test_rank_0_failing_first_releases_the_others():
     expected = OSError if accel.is_rank_0() else accel.DistributedError
     with pytest.raises(expected, match="disk full"), accel.rank_0_first():
         raise OSError("disk full")
+
+
+def test_numbers_of_any_size_reduce_exactly():
+    huge = 10**5000 if accel.is_rank_0() else 1
+    assert accel.all_reduce(huge) - 10**5000 == accel.world_size() - 1
+    assert accel.all_reduce(-math.inf if accel.is_rank_0() else 5e-324, "min") == -math.inf

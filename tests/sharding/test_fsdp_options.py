@@ -189,3 +189,15 @@ def test_work_grows_in_proportion_to_the_number_of_groups(tmp_path):
             accel.nn.init_model(model, NORMAL)
         counts.append(pstats.Stats(profile).total_calls)
     assert counts[1] <= 12 * counts[0]
+
+
+@two
+def test_broadcast_data_refuses_a_dtensor_on_every_rank_but_takes_a_pending_result():
+    from torch.distributed import _functional_collectives as functional
+
+    weight = shard_with_fsdp2(nn.Linear(2, 2)).weight
+    with pytest.raises(accel.ArgumentError, match=r"data\['weight'\] is a DTensor"):
+        accel.broadcast_data({"weight": weight} if accel.is_rank_0() else None)
+    pending = functional.all_reduce(torch.ones(2), "sum", torch.distributed.group.WORLD)
+    assert accel.broadcast_data({"sum": pending} if accel.is_rank_0() else None)["sum"].tolist() == [2, 2]
+    pending.wait()

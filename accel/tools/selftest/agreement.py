@@ -2,36 +2,25 @@
 
 from __future__ import annotations
 
-import json
-import time
+import math
 
-import torch.distributed as dist
-
+from accel.distributed.store import Exchange
 from accel.tools.selftest.results import Result, merge
-
-_POLL_SECONDS = 0.01
 
 
 class Agreement:
-    """It polls, because a blocking call would lock the store against this process's other thread."""
+    """One check's results. Two threads may use it at once. It has no deadline: the supervisor ends a stuck worker."""
 
     def __init__(self, check: str) -> None:
-        self._store = dist.PrefixStore(f"selftest/{check}", dist.distributed_c10d._get_default_store())
-        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._exchange = Exchange(f"selftest/{check}")
 
     def someone_failed(self) -> bool:
-        return bool(self._store.check(["failed"]))
+        return self._exchange.has("failed")
 
     def settle(self, mine: Result, stuck: bool = False) -> tuple[Result, bool]:
         """The result over all ranks, and whether any is stuck in a collective."""
-        self._store.set(str(self._rank), json.dumps([mine, stuck]))
         if mine.is_bad:
-            self._store.set("failed", "")
-        keys = [str(rank) for rank in range(self._size)]
-        while not self._store.check(keys):
-            time.sleep(_POLL_SECONDS)
-        answers = [json.loads(answer) for answer in self._store.multi_get(keys)]
-        self._store.add("read", 1)
-        while self._rank == 0 and self._store.add("read", 0) < self._size:  # Rank 0 may host the store.
-            time.sleep(_POLL_SECONDS)
+            self._exchange.post("failed")
+        answers = self._exchange.gather([mine, stuck], math.inf)
+        self._exchange.leave(math.inf)
         return merge([Result(*result) for result, _ in answers]), any(stuck for _, stuck in answers)
