@@ -14,6 +14,8 @@ _DEVICE_ELEMENTS = 1 << 23  # Few launches, for 32 MiB.
 
 
 class Blender:
+    """Keeps a small fp32 buffer per device, through which weights of another dtype or device are staged."""
+
     def __init__(self) -> None:
         self._buffers: dict[torch.device, torch.Tensor] = {}
 
@@ -36,14 +38,13 @@ class Blender:
             lengths = [sources[index].numel() for index in indices]
             buffer = self._buffer(device, sum(lengths))
             for bucket in buckets(lengths, len(buffer)):
-                cast = [copy_into(buffer[place], sources[indices[run]][part]) for run, part, place in bucket]
+                cast = [copy_into(buffer[place], sources[indices[number]][part]) for number, part, place in bucket]
                 for track, weight in zip(tracks, weights, strict=True):
-                    _lerp([track[indices[run]][part] for run, part, _ in bucket], cast, weight)
+                    _lerp([track[indices[number]][part] for number, part, _ in bucket], cast, weight)
 
     def _buffer(self, device: torch.device, needed: int) -> torch.Tensor:
-        size = min(
-            needed, _DEVICE_ELEMENTS, _HOST_ELEMENTS * torch.get_num_threads() if device.type == "cpu" else needed
-        )
+        limit = _HOST_ELEMENTS * torch.get_num_threads() if device.type == "cpu" else _DEVICE_ELEMENTS
+        size = min(needed, limit, _DEVICE_ELEMENTS)
         if device not in self._buffers or len(self._buffers[device]) < size:
             with torch.inference_mode(False):
                 self._buffers[device] = torch.empty(size, dtype=torch.float32, device=device)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from accel.checkpoint.reader import require_same_everywhere
 from accel.distributed.communicator import Communicator
 from accel.ema import checkpoint
 from accel.ema.average import EMA
@@ -23,7 +24,7 @@ _WIDEST = 12**-0.5  # A plain mean over all steps.
 _POOR_FIT = 0.2
 _CHUNK = 1 << 14
 
-# The total weight that an average gives to the steps up to each of some steps.
+# For each of some steps, the total weight that an average gives to the steps up to it.
 Profile = Callable[[np.ndarray], np.ndarray]
 
 
@@ -36,9 +37,26 @@ def _exponent(sigma_rel: float) -> float:
 
 
 class PowerEMA(EMA):
-    """Averages whose width is a fixed share, ``sigma_rel``, of the run so far. The first is the one that is applied.
+    """Power-function averages (Karras et al., 2024), from which the decay can be chosen after training.
 
-    ``save()`` each snapshot to a folder of its own, and choose the decay after training with ``reconstruct()``.
+    Each average's width is a fixed share of the run so far. ``save()`` snapshots to separate folders while training,
+    and then call ``reconstruct()``. Every rank builds one, and the other methods are those of ``EMA``.
+
+    Args:
+        model: The model, wrapped or not.
+        sigma_rels: The relative width of each average, above 0 and up to 0.2886. The first is the one that
+            ``applied()``, ``copy_to()`` and ``full_state_dict()`` use.
+        start: For this many steps the averages just follow the weights.
+        every: Work only on every Nth step, with the decay of N steps, so that the horizon stays the same.
+        buffers: ``"live"`` uses the model's own buffers, and ``"average"`` averages the floating-point ones.
+        master_weights: Average DeepSpeed's fp32 copy of 16-bit weights, where there is one.
+        device: Where to keep the averages. By default they follow the weights. ``"cpu"`` frees device memory, at
+            the cost of a transfer per update.
+
+    Raises:
+        ArgumentError: An option is out of range, or the model has no trainable floating-point parameter, or has one
+            that is complex or on the meta device.
+        ShardingError: The model's layout is not supported.
     """
 
     def __init__(
@@ -54,8 +72,9 @@ class PowerEMA(EMA):
     ) -> None:
         if not isinstance(sigma_rels, Sequence) or not sigma_rels:
             raise ArgumentError(f"sigma_rels must list widths, such as (0.05, 0.1), but is {sigma_rels!r}.")
-        timing = require_int("start", start), require_int("every", every, 1)
-        self._set_up(model, Power(*timing, tuple(map(_exponent, sigma_rels))), buffers, master_weights, device)
+        start, every = require_int("start", start), require_int("every", every, 1)
+        schedule = Power(start, every, tuple(map(_exponent, sigma_rels)))
+        self._set_up(model, schedule, buffers, master_weights, device)
         self._options = {"buffers": buffers, "master_weights": master_weights, "device": device}
 
     def reconstruct(
@@ -66,9 +85,27 @@ class PowerEMA(EMA):
         decay: float | None = None,
         group: dist.ProcessGroup | None = None,
     ) -> EMA:
-        """An EMA of this model that holds the average which ``sigma_rel`` or ``decay`` would have given.
+        """Work out, from saved snapshots, the average that another width or decay would have given.
 
-        The average is as of the last snapshot. Every rank calls, and reads only its own shards.
+        Every rank of the group must call, and reads only its own shards. The result is a least-squares fit, which
+        improves with more snapshots.
+
+        Args:
+            snapshots: Folders that ``save()`` wrote, in any order.
+            sigma_rel: The width of the power-function average to find. Pass either this or ``decay``.
+            decay: The decay per step of the exponential average to find.
+            group: The ranks that read these folders. By default, the whole job.
+
+        Returns:
+            A new ``EMA`` of this model, as of the last snapshot.
+
+        Raises:
+            ArgumentError: There is no snapshot, one is from before any update, or not exactly one of ``sigma_rel``
+                and ``decay`` is given.
+            StateError: A snapshot is missing or damaged, or is of another model or other widths.
+
+        Warns:
+            AccelWarning: The fit's weights per step are more than 20% off.
         """
         folders = [] if isinstance(snapshots, (str, os.PathLike)) else list(map(user_path, snapshots))
         if not folders:
@@ -80,10 +117,9 @@ class PowerEMA(EMA):
         schedule = self._schedule
         assert isinstance(schedule, Power)
         result = EMA(self._tracker.model, 0.999 if decay is None else decay, **self._options)  # type: ignore[arg-type]
-        entries = result._tracker.entries
         namings = checkpoint.namings(result._tracker, comm)
         with comm.raise_on_all_ranks():
-            saved = [checkpoint.Checkpoint(folder, namings, schedule) for folder in folders]
+            saved = [checkpoint.SavedAverages(folder, namings, schedule) for folder in folders]
             lengths = [(snapshot.steps - schedule.start) // schedule.every for snapshot in saved]
             if min(lengths) < 1:
                 raise ArgumentError(f"{folders[lengths.index(min(lengths))]} is from before any update. Leave it out.")
@@ -94,13 +130,13 @@ class PowerEMA(EMA):
                 target = functools.partial(_exponential_profile, last, decay**schedule.every)  # type: ignore[operator]
             known = [functools.partial(_power_profile, n, exponent) for n in lengths for exponent in schedule.exponents]
             shares = _fit(known, target, last).reshape(len(saved), -1)
-            for name, entry in entries.items():
-                total = torch.zeros(len(entry.averages[0]), dtype=torch.float64, device="cpu")  # The shares cancel.
+            for name, entry in result._tracker.entries.items():
+                total = torch.zeros(entry.count, dtype=torch.float64, device="cpu")  # Large shares cancel each other.
                 for snapshot, row in zip(saved, shares, strict=True):
-                    for values, share in zip(snapshot.read(name, entry), row, strict=True):
+                    for values, share in zip(snapshot.averages(name, entry), row, strict=True):
                         total.add_(values, alpha=float(share))
                 entry.averages[0].copy_(total.float())
-        checkpoint.require_same_everywhere(saved, comm)
+        require_same_everywhere(saved, comm)
         result._steps = max(snapshot.steps for snapshot in saved)
         return result
 

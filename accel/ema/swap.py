@@ -1,4 +1,4 @@
-"""Writing averages into a model, for a block or for good, on all ranks or on none."""
+"""Writing averages into a model, for a block or permanently, on all ranks or on none."""
 
 from __future__ import annotations
 
@@ -24,15 +24,16 @@ from accel.sharding.wrappers import modules_with_extra_state, named_tensors
 
 
 def _groups(handles: Iterable[ParamHandle], shards: Iterable[Shard]) -> dict[Any, str]:
-    """The ranks that depend on each other. A rank with a whole model does not, so it may evaluate or export alone."""
+    """The groups that must succeed or fail together. An unsharded model has none, so a rank may use it alone."""
     groups = [group for handle in handles if handle.is_sharded for group in handle.holders()]
     return dict.fromkeys([*groups, *(group for shard in shards for group in shard.groups)], "")
 
 
 @contextlib.contextmanager
 def swapped_in(model: nn.Module, entries: list[Entry], signals: Uninterrupted) -> Iterator[None]:
-    call, shards = "EMA.applied", [entry.shard(0) for entry in entries]
-    with transaction(call, _groups((entry.handle for entry in entries), shards), signals) as edit:
+    call = "EMA.applied"
+    groups = _groups((entry.handle for entry in entries), (entry.shard(0) for entry in entries))
+    with transaction(call, groups, signals) as edit:
         _back_up_buffers(model, edit)
         _back_up_extra_state(modules_with_extra_state(model).values(), edit)
         averages = ((entry.handle, aligned(entry.shard(0), entry.handle, call)) for entry in entries)
@@ -44,7 +45,7 @@ def swapped_in(model: nn.Module, entries: list[Entry], signals: Uninterrupted) -
         edit.confirm()
         with edit.user_code(may_be_left=True):
             yield
-        edit.roll_back()
+        edit.roll_back()  # Put the live values back.
         edit.commit()
 
 
@@ -71,9 +72,9 @@ def _takes_extra_state(module: nn.Module) -> bool:
 
 
 def copy_into_model(tracker: Tracker, extra: Mapping[str, Any], model: nn.Module, signals: Uninterrupted) -> None:
-    call, named = "EMA.copy_to", dict(named_tensors(model))
+    call = "EMA.copy_to"
     sources = tracker.averaged_model(call)
-    targets = parts.whole_model(model, sharding.named_handles(named), call)
+    targets = parts.whole_model(model, sharding.named_handles(dict(named_tensors(model))), call)
     both = [*sources.values(), *targets.values()]
     groups = _groups((part.handle for part in both if part.handle), (part.shard_of_whole() for part in both))
     with transaction(call, groups, signals) as edit:

@@ -22,7 +22,7 @@ from accel.sharding.handle import ParamHandle, finish_writes
 
 _HOST_ELEMENTS, _DEVICE_ELEMENTS = 1 << 16, 1 << 21
 _EXPONENT_BITS = 0x7F800000
-_calls = WeakIdKeyDictionary()  # By teacher parameter, so that replicas agree whatever else a rank does.
+_calls = WeakIdKeyDictionary()  # Counted by teacher parameter, so that replicas agree whatever else a rank does.
 
 
 def moving_average(
@@ -32,11 +32,21 @@ def moving_average(
     *,
     step: int | None = None,
 ) -> None:
-    """Set each of ``ema_params`` to ``beta * itself + (1 - beta) * param``. Every rank calls.
+    """Move a teacher or reference model towards its student: ``teacher = beta * teacher + (1 - beta) * student``.
 
-    The sides may differ in device, dtype and sharding; only a difference in sharding costs collectives. A 16-bit
-    teacher is rounded stochastically, so that it does not stall. Pass the training ``step`` to round the same way
-    after a resume. Of a module, only the parameters are used.
+    Every rank must call. The two sides may differ in device, dtype and sharding, and only a difference in sharding
+    costs collectives. A 16-bit teacher is rounded stochastically, since ordinary rounding would discard small steps.
+    Integer tensors are copied.
+
+    Args:
+        params: The student, or its parameters. A module's buffers are not used.
+        ema_params: The teacher, or its parameters in the same order. They are changed in place.
+        beta: The share of the teacher that is kept, from 0 to 1.
+        step: The training step, which makes the rounding repeat after a resume. By default the calls are counted.
+
+    Raises:
+        ArgumentError: The sides are empty or differ in number or shapes, or ``beta`` or ``step`` is out of range.
+        ShardingError: A layout is not supported, or the teacher is inside ``EMA.applied()``.
     """
     weight = 1 - require_number("beta", beta, 1)
     students, teachers = (sharding.given_handles(_tensors(side)) for side in (params, ema_params))
@@ -69,11 +79,12 @@ def _move(pairs: list[tuple[ParamHandle, ParamHandle]], weight: float, step: int
         with teacher.editing() as values, full_precision(values):
             if id(teacher.parameter) in before:
                 values.copy_(before[id(teacher.parameter)])
-            _blend(values, source, weight, (_number(teacher.parameter) if step is None else step, index, teacher.start))
+            number = _count_call(teacher.parameter) if step is None else step
+            _blend(values, source, weight, noise_key=(number, index, teacher.start))
     finish_writes(teachers)
 
 
-def _number(teacher: torch.Tensor) -> int:
+def _count_call(teacher: torch.Tensor) -> int:
     """How often this teacher has been moved, which only stochastic rounding needs to know."""
     if teacher.element_size() > 2:
         return 0
@@ -82,10 +93,12 @@ def _number(teacher: torch.Tensor) -> int:
 
 
 def _tensors(side: nn.Module | Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
-    return side.parameters() if isinstance(side, nn.Module) else [side] if isinstance(side, torch.Tensor) else side
+    if isinstance(side, nn.Module):
+        return side.parameters()
+    return [side] if isinstance(side, torch.Tensor) else side
 
 
-def _blend(values: torch.Tensor, source: torch.Tensor, weight: float, key: tuple[int, ...]) -> None:
+def _blend(values: torch.Tensor, source: torch.Tensor, weight: float, noise_key: tuple[int, ...]) -> None:
     size = _HOST_ELEMENTS if values.is_cpu else _DEVICE_ELEMENTS
     for start in range(0, len(values), size):
         part, towards = values[start : start + size], source[start : start + size].to(values.device)
@@ -95,7 +108,7 @@ def _blend(values: torch.Tensor, source: torch.Tensor, weight: float, key: tuple
             part.lerp_(towards.to(part.dtype), varying_scalar(weight, part))
         else:
             # Add a per-call offset (mod 1) to a cached uniform table, so no device RNG is needed.
-            offset = derive_seed("teacher", *key, start) % 2**23 / 2**23
+            offset = derive_seed("teacher", *noise_key, start) % 2**23 / 2**23
             noise = (_noise(values.device, size)[: len(part)] + varying_scalar(offset, part)).frac_()
             exact = part.float().lerp_(towards.float(), varying_scalar(weight, part))
             part.copy_(_round(exact, values.dtype, noise))

@@ -17,7 +17,10 @@ from accel.sharding.wrappers import named_tensors
 
 @dataclasses.dataclass
 class Entry:
-    """The averages of one tensor: elements from ``start`` on, one flat fp32 tensor per track."""
+    """The averages of one tensor: elements from ``start`` on, one flat fp32 tensor per track.
+
+    A *track* is one average of the whole model. An ``EMA`` has one, and a ``PowerEMA`` one for each width.
+    """
 
     handle: ParamHandle
     averages: list[torch.Tensor]
@@ -25,6 +28,14 @@ class Entry:
     groups: tuple[Any, ...]
     scheme: str
     from_master: bool
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier releases pickled the handle as ``view``, and the first had no ``groups``."""
+        vars(self).update({"handle": state.pop("view", None), "groups": (), **state})
+
+    @property
+    def count(self) -> int:
+        return self.averages[0].numel()
 
     def source(self) -> torch.Tensor:
         return self.handle.master().values if self.from_master else self.handle.local()  # type: ignore[union-attr]
@@ -34,6 +45,8 @@ class Entry:
 
 
 class Tracker:
+    """An entry for each averaged tensor of a model, by name."""
+
     def __init__(
         self, model: nn.Module, tracks: int, device: torch.device | None, buffers: bool, master_weights: bool
     ) -> None:
@@ -42,7 +55,7 @@ class Tracker:
         self._tracks, self._device, self._buffers, self._master_weights = tracks, device, buffers, master_weights
         self._seen: list[torch.Tensor] = []  # Held, so that no id in the signature can be reused.
         self._signature: list[int] = []
-        self._awaiting_master: list[ParamHandle] = []
+        self._awaiting_master: list[ParamHandle] = []  # An engine may yet give these an fp32 copy.
         self.refresh()
         if not self.entries:
             raise ArgumentError("The model has no trainable floating-point parameter to average. Unfreeze some first.")
@@ -51,7 +64,7 @@ class Tracker:
         """The entries, brought up to date with the model. Cheap when nothing has changed."""
         tensors: list[torch.Tensor] = []
         self._collect(self.model, tensors)
-        signature = [id(tensor) + tensor.requires_grad for tensor in tensors]
+        signature = [id(tensor) + tensor.requires_grad for tensor in tensors]  # Ids are even, so the flag fits in.
         if (
             signature != self._signature
             or not all(entry.handle.is_current() for entry in self.entries.values())
@@ -86,16 +99,13 @@ class Tracker:
     def averaged_model(self, call: str, *, trainable_only: bool = False) -> dict[str, parts.Part]:
         """Averages where there are some, and the live values of the rest. Collective if there are experts."""
         averaged = {id(entry.handle.parameter): entry.shard(0) for entry in self.refresh()}
-        named = dict(named_tensors(self.model))
-        handles = sharding.named_handles(named)
+        handles = sharding.named_handles(dict(named_tensors(self.model)))
         for cluster in aliases.overlapping(handle.parameter for handle in handles.values() if not handle.is_sharded):
             averaged |= _averaged_aliases(cluster, averaged)
-        shards = {
-            name: averaged[id(handle.parameter)] for name, handle in handles.items() if id(handle.parameter) in averaged
-        }
-        return parts.whole_model(
-            self.model, {name: handles[name] for name in shards} if trainable_only else handles, call, shards
-        )
+        shards = {name: averaged[key] for name in handles if (key := id(handles[name].parameter)) in averaged}
+        if trainable_only:
+            handles = {name: handles[name] for name in shards}
+        return parts.whole_model(self.model, handles, call, shards)
 
     def _collect(self, module: nn.Module, tensors: list[torch.Tensor]) -> None:
         tensors += [tensor for tensor in module._parameters.values() if tensor is not None]
@@ -106,6 +116,7 @@ class Tracker:
                 self._collect(child, tensors)
 
     def _relink(self) -> None:
+        """Rebuild the entries from the model, and carry their averages over."""
         first_names: dict[int, tuple[str, torch.Tensor]] = {}
         for name, tensor in named_tensors(self.model):
             wanted = tensor.requires_grad if isinstance(tensor, nn.Parameter) else self._buffers
@@ -117,13 +128,11 @@ class Tracker:
                 f"The model no longer has {', '.join(gone[:5])}, which the EMA averages. "
                 "Build the EMA after adding adapters, tying weights or replacing layers."
             )
-        handles = sharding.handles_of(named.values())
-        self.entries = {name: self._link(name, handle) for name, handle in zip(named, handles, strict=True)}
-        self._awaiting_master = [
-            handle
-            for handle in handles
-            if self._master_weights and handle.parameter.requires_grad and not handle.is_managed()
-        ]
+        handles = sharding.named_handles(named)
+        self.entries = {name: self._link(name, handle) for name, handle in handles.items()}
+        if self._master_weights:
+            trainable = [handle for handle in handles.values() if handle.parameter.requires_grad]
+            self._awaiting_master = [handle for handle in trainable if not handle.is_managed()]
 
     def _link(self, name: str, handle: ParamHandle) -> Entry:
         handle.require_supported()
@@ -157,7 +166,7 @@ def _narrowed(name: str, old: Entry, handle: ParamHandle, live: Shard) -> list[t
     """The part of the old averages that this rank now owns."""
     if handle.shape != old.handle.shape:
         raise _reshaped(name)
-    offset, count, held = live.start - old.start, len(live.values), len(old.averages[0])
+    offset, count, held = live.start - old.start, len(live.values), old.count
     if (offset, count) == (0, held):
         return old.averages
     if count and not 0 <= offset <= held - count:

@@ -18,11 +18,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+from accel.checkpoint.manifest import MANIFEST
 from accel.errors import StateError
 from accel.files import explaining_full_disk, require_replaceable, sync
 
-FORMAT = "accel.ema"
-MANIFEST = "manifest.json"
 _GENERATION = r"shards-[0-9a-f]{16}"
 SHARD_FILE = re.compile(rf"{_GENERATION}/rank-\d+\.safetensors")
 _DRAFT = re.compile(rf"\.(?P<generation>{_GENERATION})\.(?P<host>[0-9a-f]{{8}})-(?P<pid>\d+)\.draft")
@@ -34,16 +33,20 @@ _ABANDONED_SECONDS = 24 * 3600
 class Draft:
     """One save. Only the first rank makes one."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, format_name: str) -> None:
         self._folder = folder
         self.generation = f"shards-{secrets.token_hex(8)}"
         self._path = folder / f".{self.generation}.{_host()}-{os.getpid()}.draft"
-        _require_own_manifest(folder)
+        _require_own_manifest(folder, format_name)
         with explaining_full_disk(folder):
             folder.mkdir(parents=True, exist_ok=True)
             self._path.touch(0o600, exist_ok=False)
 
-    def commit(self, manifest: dict[str, Any]) -> None:
+    def commit(self, manifest: dict[str, Any], files: set[str]) -> None:
+        """Make this save the folder's checkpoint. ``files`` are those that the ranks have written."""
+        for path in (self._folder / file for file in files):
+            if not path.is_file():
+                raise StateError(f"Rank 0 cannot see {path}. Save to one folder, on storage that all ranks share.")
         try:
             with explaining_full_disk(self._folder / MANIFEST):
                 with self._path.open("r+") as file:  # This must not make the draft again if it has been removed.
@@ -66,21 +69,20 @@ def _host() -> str:
     return hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
 
 
-def _require_own_manifest(folder: Path) -> None:
+def _require_own_manifest(folder: Path, format_name: str) -> None:
     path = folder / MANIFEST
     require_replaceable(path)
     if not path.exists():
         return
-    text, heading = path.read_bytes(), f'"format": "{FORMAT}"'.encode()
+    text, heading = path.read_bytes(), f'"format": "{format_name}"'.encode()
     # One that a crash or a copy has cut short is still ours.
     is_truncated = (b"{" + heading).startswith(text) and any(folder.glob("shards-*"))
     if not is_truncated and heading.replace(b" ", b"") not in text.replace(b" ", b""):
-        raise StateError(
-            f"{path} is not an EMA checkpoint's, and saving would replace it. Save to a folder of its own."
-        )
+        raise StateError(f"{path} is not {format_name}'s, and saving would replace it. Save to a folder of its own.")
 
 
 def _tidy(folder: Path) -> None:
+    """Delete the generations that have no live draft and that the manifest does not name."""
     # The order matters: a draft is made before its generation, and becomes the manifest in one step.
     generations = {name for name in os.listdir(folder) if re.fullmatch(_GENERATION, name)}
     for draft in filter(None, map(_DRAFT.fullmatch, os.listdir(folder))):
@@ -95,7 +97,7 @@ def _tidy(folder: Path) -> None:
 
 
 def _is_abandoned(draft: Path, host: str, pid: int) -> bool:
-    """A wrong guess makes that save fail, and loses nothing that was saved."""
+    """Whether the process that made a draft has died. A wrong guess fails that save, and loses no checkpoint."""
     if host == _host():
         try:
             os.kill(pid, 0)
