@@ -10,6 +10,7 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
+import lazy_loader
 import pytest
 import torch
 
@@ -31,7 +32,8 @@ def site_packages(python):
 def target(tmp_path_factory):
     """A Python that lacks accel, and a PYTHONPATH with accel as ``pip install --target`` lays it out."""
     folder = tmp_path_factory.mktemp("target")
-    for source in (ROOT / "accel", *(ROOT / "backends").iterdir()):
+    dependency = Path(lazy_loader.__file__).parent  # The one that `import accel` needs.
+    for source in (ROOT / "accel", dependency, *(ROOT / "backends").iterdir()):
         (shutil.copytree if source.is_dir() else shutil.copy)(source, folder / source.name)
     install(folder, "accel_portable", {}, metadata.distribution("accel-portable").read_text("entry_points.txt"))
     python = bare_python(tmp_path_factory.mktemp("python"))
