@@ -6,4 +6,4 @@
   types: [python]
   require_serial: true
   # pre-commit hands these to pip along with accel. --no-deps keeps out torch, which `check` never imports.
-  additional_dependencies: [--no-deps, libcst, pathspec, tomli]
+  additional_dependencies: [--no-deps, lazy-loader, libcst, pathspec, tomli]

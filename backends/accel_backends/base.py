@@ -8,7 +8,7 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -167,6 +167,15 @@ class Backend:
             The first declaration that holds, or None.
         """
         return next((declaration for declaration in self.declarations(limit) if declaration.holds(self)), None)
+
+    def probes(self) -> Mapping[Limit, Callable[[], str | None]]:
+        """Supply ``accel selftest`` with what it cannot try through torch alone.
+
+        Returns:
+            A function for any of ``DYNAMIC_SHAPE``, ``UNMARKED_STEP`` and ``STEP_CLOSURE``. It returns what it saw, in
+            the words of that limit's rule, or None if it cannot tell.
+        """
+        return {}
 
     # Detection. Nothing in this group may take a device.
 

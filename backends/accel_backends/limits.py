@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from typing_extensions import Required, TypedDict, Unpack
@@ -127,8 +127,6 @@ class Declaration:
         unconfirmed: What the source leaves open. The other arguments then give the stricter reading.
     """
 
-    verb: ClassVar[str]  # Completes "<vendor> ... <action>".
-
     def __init__(
         self,
         *,
@@ -191,8 +189,6 @@ class Refused(Declaration):
         **where: The arguments of ``Declaration``.
     """
 
-    verb = "refuses"
-
     def __init__(self, says: str = "", *, error: str = "RuntimeError", **where: Unpack[_Where]) -> None:
         super().__init__(**where)
         self.says, self.error = says, error
@@ -206,8 +202,6 @@ class Silent(Declaration):
         **where: The arguments of ``Declaration``.
     """
 
-    verb = "silently changes"
-
     def __init__(self, effect: str, **where: Unpack[_Where]) -> None:
         super().__init__(**where)
         self.effect = effect
@@ -215,8 +209,6 @@ class Silent(Declaration):
 
 class Unsupported(Declaration):
     """The vendor rules it out, without saying what happens."""
-
-    verb = "does not support"
 
 
 # Where a limit has several declarations, the first that holds counts.

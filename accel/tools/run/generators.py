@@ -80,7 +80,8 @@ class DefaultGenerators:
         if ON_CPU:
             return torch.default_generator
         own = cards.backend_index(index)  # First, since Ascend has no generators until a card is open.
-        return (backend.module if ADDRESSES_CARDS else backend.module.random).default_generators[own]
+        owner = backend.module if hasattr(backend.module, "default_generators") else backend.module.random
+        return owner.default_generators[own]
 
 
 FUNCTIONS: dict[str, Any] = {

@@ -6,7 +6,6 @@ They use only torch and the vendors' public names, so they run the same way on r
 from __future__ import annotations
 
 import contextlib
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,9 @@ from torch.nn import functional as F
 
 import accel
 from accel.tools.selftest.results import WORKS, Skip
+from accel_backends import Limit
+
+SKIPS_OR_STEPS = ("skips a step that overflowed", "takes a step that overflowed")
 
 
 def _ones(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -108,50 +110,12 @@ def rng_index() -> str:
     return _works(accel.get_backend().module.get_rng_state(1))
 
 
-def step_closure() -> str:
-    core, calls = importlib.import_module(f"{accel.get_backend().package}.core"), []
-    core.add_step_closure(lambda: calls.append(1))
-    early = bool(calls)
-    core.mark_step()
-    accel.synchronize()
-    return "runs at once" if early else "runs at mark_step" if calls else "never runs"
-
-
-def _compilations(work: Callable[[], object]) -> int:
-    module = accel.get_backend().module
-    if not hasattr(module, "metric_global"):
-        raise Skip("it shows only in a real card's count of compiled graphs")
-    accel.synchronize()
-    metric = module.metric_global("graph_compilation")
-    before = dict(metric.stats())["TotalNumber"]
-    work()
-    return int(dict(metric.stats())["TotalNumber"] - before)
-
-
-def unmarked_steps() -> str:
-    weight = _ones(37, 41).requires_grad_()
-    optimizer = torch.optim.SGD([weight], lr=0.1)
-
-    def two_steps() -> None:
-        for _ in range(2):
-            weight.square().sum().backward()
-            optimizer.step()
-
-    return "run" if _compilations(two_steps) else "stay queued"
-
-
-def dynamic_shape() -> str:
-    def select(count: int) -> torch.Tensor:
-        return _ones(43)[(torch.arange(43) < count).to(accel.get_device())].exp().cpu()
-
-    select(11)
-    return "compiles again" if _compilations(lambda: select(29)) else "reuses its graph"
-
-
-def dynamic_shape_if_lazy() -> str:
-    if not accel.get_backend().queues_work():
-        raise Skip("where ops run at once, it costs only a wait")
-    return dynamic_shape()
+def from_backend(limit: Limit) -> str:
+    """For a limit that shows only through the vendor's own functions."""
+    probe = accel.get_backend().probes().get(limit)
+    if probe is None or (seen := probe()) is None:
+        raise Skip("the backend has no way to observe it here")
+    return seen
 
 
 def compile_with(compiler: str | None = None) -> str:
@@ -199,10 +163,10 @@ def scaler_state() -> str:
 def fused_with_scaler() -> str:
     weight = _ones(4).requires_grad_()
     optimizer = torch.optim.AdamW([weight], fused=True)
-    scaler = accel.grad_scaler(torch.float16)
+    scaler = accel.grad_scaler(enabled=True)
     scaler.scale((weight * 1e38).sum()).backward()
     scaler.step(optimizer)
-    return "skips a step that overflowed" if weight.tolist() == [1] * 4 else "takes a step that overflowed"
+    return SKIPS_OR_STEPS[weight.tolist() != [1] * 4]
 
 
 def reduce(op: str, dtype: torch.dtype) -> str:

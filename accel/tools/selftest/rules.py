@@ -76,11 +76,15 @@ def _reduce_wide(limit: Limit, name: str, dtype: torch.dtype) -> Rule:
     return Rule(limit, name, partial(probes.reduce_wide_value, dtype), "exact", "rounded", collective=True)
 
 
+def _from_backend(limit: Limit, name: str, normal: str | None, altered: str) -> Rule:
+    return Rule(limit, name, partial(probes.from_backend, limit), normal, altered, _declares(limit))
+
+
 def _autocast(limit: Limit, op: str, normal: str | None = "float32", altered: str = "16 bits") -> Rule:
     return Rule(limit, f"autocast_{op}", partial(probes.autocast_width, op), normal, altered)
 
 
-_has_complex, _has_float16 = _lacks(Limit.COMPLEX), _lacks(Limit.FLOAT16)
+_has_complex = _lacks(Limit.COMPLEX)
 _to_bfloat16 = partial(probes.autocast_dtype, torch.bfloat16)
 _WIDTHS = ("64 bits", "32 bits")
 
@@ -123,32 +127,17 @@ RULES = (
     _autocast(Limit.AUTOCAST_EMBEDDING, "embedding", "16 bits", "float32"),
     _autocast(Limit.AUTOCAST_BCE, "bce", None),
     Rule(Limit.FUSED_ADAM_OPTIONS, "fused_amsgrad", probes.fused_amsgrad),
-    Rule(
-        Limit.FUSED_WITH_SCALER,
-        "fused_scaler",
-        probes.fused_with_scaler,
-        "skips a step that overflowed",
-        "takes a step that overflowed",
-        _has_float16,
-        True,
-    ),
-    Rule(Limit.SCALER_STATE, "scaler_state", probes.scaler_state, when=_has_float16),
+    Rule(Limit.FUSED_WITH_SCALER, "fused_scaler", probes.fused_with_scaler, *probes.SKIPS_OR_STEPS, collective=True),
+    Rule(Limit.SCALER_STATE, "scaler_state", probes.scaler_state),
     Rule(Limit.HOST_RNG, "host_rng_state", probes.host_rng_state, None, "other draws"),
     Rule(Limit.DEVICE_GENERATOR, "generator", probes.generator),
     Rule(Limit.RNG_INDEX, "rng_index", probes.rng_index, when=_declares(Limit.RNG_INDEX)),
     Rule(Limit.COMPILE, "compile_own_backend", probes.compile_with, when=_declares(Limit.COMPILE)),
     Rule(Limit.COMPILE_INDUCTOR, "compile_inductor", partial(probes.compile_with, "inductor"), None),
     Rule(Limit.TORCHSCRIPT, "torchscript", probes.torchscript, None),
-    Rule(Limit.DYNAMIC_SHAPE, "dynamic_shape", probes.dynamic_shape_if_lazy, None, "compiles again"),
-    Rule(Limit.UNMARKED_STEP, "unmarked_steps", probes.unmarked_steps, None, "stay queued"),
-    Rule(
-        Limit.STEP_CLOSURE,
-        "step_closure",
-        probes.step_closure,
-        "runs at mark_step",
-        "never runs",
-        _declares(Limit.STEP_CLOSURE),
-    ),
+    _from_backend(Limit.DYNAMIC_SHAPE, "dynamic_shape", None, "compiles again"),
+    _from_backend(Limit.UNMARKED_STEP, "unmarked_steps", None, "stay queued"),
+    _from_backend(Limit.STEP_CLOSURE, "step_closure", "runs at mark_step", "never runs"),
     Rule(Limit.GROUP_DEVICE_ID, "group_device_id", partial(probes.start_group, backend=True, device_id=True)),
     Rule(Limit.GROUP_NO_BACKEND, "group_no_backend", partial(probes.start_group, backend=False, device_id=False)),
     Rule(Limit.NEW_GROUP_OPTIONS, "new_group_options", probes.new_group_options, collective=True),

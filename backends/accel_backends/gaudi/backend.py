@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import warnings
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -82,6 +83,11 @@ class Gaudi(Backend):
         experimental = self._submodule("utils.experimental")  # Unlike the device's name, this takes no card.
         first_generation = getattr(experimental.synDeviceType, "synDeviceGaudi", None)
         return "gaudi1" if experimental._get_device_type() == first_generation else None
+
+    def probes(self) -> Mapping[Limit, Callable[[], str | None]]:
+        from accel_backends.gaudi import probes
+
+        return probes.for_mode(self._lazy)
 
     def device_count(self) -> int:
         count, modules = super().device_count(), self.visible_devices()

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import accel
-from accel.tools.selftest import probes, report, results, rules, worker
+from accel.tools.selftest import report, results, rules, worker
 from accel.tools.selftest.results import Result
 from accel_backends import Limit
+from accel_backends.gaudi import probes
 from support import SIMULATED, finish, install, python, run, start, torchrun
 
 SELFTEST = [sys.executable, "-m", "accel", "selftest"]
