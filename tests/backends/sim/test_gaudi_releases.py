@@ -97,6 +97,8 @@ def test_the_newest_release_averages():
     dist.reduce(halves := floats.half() * rank, dst=1, op=dist.ReduceOp.AVG)
     dist.reduce_scatter(own := floats.new_empty(1), [floats * rank, floats * rank * 2], dist.ReduceOp.AVG)
     assert (floats.item(), halves.item(), own.item()) == (1.5, 0.75 * rank, 0.75 * (rank + 1))
+    dist.all_reduce(large := torch.tensor([60000.0], device="hpu").half(), dist.ReduceOp.AVG)
+    assert large.item() == torch.inf  # The sum is made in float16, and then divided.
 
 
 @pytest.mark.accel("hpu", ranks=2)
