@@ -21,3 +21,12 @@ autodoc_preserve_defaults = True
 default_role = "code"
 napoleon_use_ivar = True
 html_theme = "nature"
+
+
+def skip_tuple_fields(app, kind, name, member, skip, options):
+    """The docstring of a named tuple describes its fields. Their own say only "Alias for field number 0"."""
+    return True if str(member.__doc__).startswith("Alias for field number") else None
+
+
+def setup(app):
+    app.connect("autodoc-skip-member", skip_tuple_fields)
