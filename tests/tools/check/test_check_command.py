@@ -197,18 +197,16 @@ def test_the_hook_runs_without_torch_or_numpy(project, tmp_path):
     assert "`fix` extra" in result.stderr
 
 
-def test_the_hook_lists_every_package_that_check_imports(project, tmp_path):
+def test_the_hook_lists_every_package_that_check_needs(project, tmp_path):
     project(contents={"train.py": REPORTED, "pyproject.toml": "[tool.accel.check]"})
-    code = """
+    listed = (ROOT / ".pre-commit-hooks.yaml").read_text().partition("additional_dependencies:")[2]
+    code = f"""
         import sys
         from importlib.metadata import packages_distributions
-        before = set(sys.modules)
+        for name, owners in packages_distributions().items():
+            if not any(owner.replace("_", "-") in {listed + " accel-portable"!r} for owner in owners):
+                sys.modules.setdefault(name, None)
         from accel.cli import main
-        main(["check", "--output-format=json"])
-        owners = packages_distributions()
-        print(*{owner for name in set(sys.modules) - before for owner in owners.get(name, ())})
+        print(main(["check", "--output-format=json"]), sys.modules["torch"])
     """
-    imported = set(python(code, cwd=tmp_path).stdout.splitlines()[-1].replace("_", "-").split())
-    listed = (ROOT / ".pre-commit-hooks.yaml").read_text().partition("additional_dependencies:")[2]
-    assert "lazy-loader" in imported
-    assert [name for name in imported - {"accel-portable"} if name not in listed] == []
+    assert python(code, cwd=tmp_path).stdout.splitlines()[-1] == "1 None"

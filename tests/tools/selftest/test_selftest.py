@@ -18,7 +18,8 @@ NEEDS_A_GRAPH_COMPILER = {"rule.dynamic_shape", "rule.unmarked_steps"}
 NEEDS_A_CARD = {*NEEDS_A_GRAPH_COMPILER, "rule.overflow", "rule.torchscript", "rule.pin_without_device"}
 ISOLATED = {
     "hpu": "use_after_fork exceed_memory too_few_modules missing_module share_a_card",
-    "npu": "use_after_fork exceed_memory two_cards share_a_card descending_mask mask_with_a_range step_with_no_card missing_module",
+    "npu": "use_after_fork exceed_memory two_cards share_a_card "
+    "descending_mask mask_with_a_range step_with_no_card missing_module",
 }
 BY_RELEASE = (
     Limit.GROUP_DEVICE_ID,
