@@ -224,6 +224,7 @@ def device_name(index: int | None = None) -> str:
 
     Raises:
         ArgumentError: There is no such card.
+        DeviceError: The node has more processes than cards, or no backend can work.
     """
     backend = get_backend()
     if index is None:

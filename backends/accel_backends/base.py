@@ -47,33 +47,34 @@ class Backend:
     ``accel check`` can read it. No method may wait for another rank.
     """
 
-    name: str  # torch's device type.
-    collectives: str = "gloo"
-    compiler: str = "inductor"  # Its backend for torch.compile.
-    package: str | None = None  # The vendor's module, whose import creates torch.<name>.
-    distribution: str | None = None
-    device_nodes: tuple[str, ...] = ()  # Glob patterns that prove a card is there.
-    visible_devices_variable: str | None = None
+    name: str  #: torch's device type.
+    collectives: str = "gloo"  #: The name of its collective library in ``torch.distributed``.
+    compiler: str = "inductor"  #: Its backend for ``torch.compile``.
+    package: str | None = None  #: The vendor's module, whose import creates ``torch.<name>``.
+    distribution: str | None = None  #: What pip calls that package. Its version is the release.
+    device_nodes: tuple[str, ...] = ()  #: Glob patterns that prove a card is there.
+    visible_devices_variable: str | None = None  #: The device mask.
+    #: The remedy when the package fails to load or finds no card.
     setup_hint: str = "Install the vendor's driver and its package for this version of torch."
-    placeholder_port: str | None = None  # What the vendor's import writes to an unset MASTER_PORT.
-    one_process_per_device: bool = True
-    uploads_from_pinned_memory: bool = False  # Whether only such a copy avoids waiting for the queued work.
-    compiles_scalars: bool = False  # Whether each new value of a Python number in an op costs a new graph.
-    destroy_group_at_exit: bool = False  # Whether the collective library needs destroy_process_group() to be called.
-    risky_import: bool = False  # Whether importing the package with no card spoils the process for the CPU.
+    placeholder_port: str | None = None  #: What the vendor's import writes to an unset ``MASTER_PORT``.
+    one_process_per_device: bool = True  #: False if all the ranks of a node share one device, as on the CPU.
+    uploads_from_pinned_memory: bool = False  #: Whether only such a copy avoids waiting for the queued work.
+    compiles_scalars: bool = False  #: Whether each new value of a Python number in an op costs a new graph.
+    destroy_group_at_exit: bool = False  #: Whether the collective library needs ``destroy_process_group()``.
+    risky_import: bool = False  #: Whether importing the package with no card spoils the process for the CPU.
 
-    limits: Limits = MappingProxyType({})
-    chips: Mapping[str, str] = MappingProxyType({})  # For each chip that a limit names, a regex of its hardware_name().
+    limits: Limits = MappingProxyType({})  #: For each ``Limit`` that it has, a declaration or a tuple of them.
+    chips: Mapping[str, str] = MappingProxyType({})  #: For each chip that a limit names, a regex of its hardware name.
 
     # What the tools need in order to recognise and describe the vendor.
-    other_names: tuple[str, ...] = ()  # What people write in place of `name`.
-    related_packages: tuple[str, ...] = ()  # Other modules that work only on this device.
-    cuda_shims: tuple[str, ...] = ()  # The last part of the name of each module that poses as CUDA once imported.
-    replacements: Mapping[str, str] = MappingProxyType({})  # Advice in place of the vendor's own functions, by name.
-    finding_code: str = "AC304"  # How `accel check` reports code that works only on this device.
-    card_variable: str | None = None  # Names the one card that the process takes.
-    mode_variables: tuple[str, ...] = ()  # Others that decide how the device behaves. Reports show them.
-    status_command: str | None = None  # The vendor's tool that lists the cards.
+    other_names: tuple[str, ...] = ()  #: What people write in place of ``name``.
+    related_packages: tuple[str, ...] = ()  #: Other modules that work only on this device.
+    cuda_shims: tuple[str, ...] = ()  #: The last part of the name of each module that poses as CUDA once imported.
+    replacements: Mapping[str, str] = MappingProxyType({})  #: Advice in place of the vendor's own functions, by name.
+    finding_code: str = "AC304"  #: How ``accel check`` reports code that works only on this device.
+    card_variable: str | None = None  #: The environment variable that names the one card that a process takes.
+    mode_variables: tuple[str, ...] = ()  #: Others that decide how the device behaves. Reports show them.
+    status_command: str | None = None  #: The vendor's tool that lists the cards.
 
     @cached_property
     def title(self) -> str:
@@ -155,7 +156,7 @@ class Backend:
         Returns:
             Whether it holds for this release and mode, on some chip.
         """
-        return any(declaration.may_hold(self) for declaration in self.declarations(limit))
+        return any(declaration._may_hold(self) for declaration in self.declarations(limit))
 
     def limit(self, limit: Limit) -> Declaration | None:
         """Ask about a limit of this process's card. Finding the chip may take a device.
@@ -166,7 +167,7 @@ class Backend:
         Returns:
             The first declaration that holds, or None.
         """
-        return next((declaration for declaration in self.declarations(limit) if declaration.holds(self)), None)
+        return next((declaration for declaration in self.declarations(limit) if declaration._holds(self)), None)
 
     def probes(self) -> Mapping[Limit, Callable[[], str | None]]:
         """Supply ``accel selftest`` with what it cannot try through torch alone.

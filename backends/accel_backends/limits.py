@@ -153,7 +153,7 @@ class Declaration:
         return f"<{type(self).__name__} {self.conditions() or 'always'}>"
 
     def conditions(self) -> str:
-        """Where the limit holds, such as ``"before 1.24"``. Empty if that is everywhere."""
+        """Returns where the limit holds, such as ``"before 1.24"``, or nothing if that is everywhere."""
         parts = [
             self.chips and f"on {' or '.join(self.chips)}",
             self.not_on and f"except on {' or '.join(self.not_on)}",
@@ -163,7 +163,7 @@ class Declaration:
         ]
         return " ".join(part for part in parts if part)
 
-    def may_hold(self, backend: Backend) -> bool:
+    def _may_hold(self, backend: Backend) -> bool:
         """Whether the release and modes of this process have the limit. An unknown release is taken to have it."""
         if (self.since or self.before) and (release := release_numbers(backend.release() or "")):
             if self.since and release < release_numbers(self.since):
@@ -172,9 +172,9 @@ class Declaration:
                 return False
         return all(backend.in_mode(mode) for mode in self.modes)
 
-    def holds(self, backend: Backend) -> bool:
+    def _holds(self, backend: Backend) -> bool:
         """Whether this process's card has the limit. Asks for the chip only if that matters."""
-        if not self.may_hold(backend):
+        if not self._may_hold(backend):
             return False
         chip = backend.chip() if self.chips or self.not_on else None
         return chip in self.chips if self.chips else chip not in self.not_on
