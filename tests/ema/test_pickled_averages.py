@@ -59,8 +59,10 @@ def test_a_logger_and_a_teacher_carry_on(release):
 @pytest.mark.accel("cpu")
 def test_an_average_can_be_saved_whole_after_its_engine_is_destroyed():
     training = Training(layer_of(1), "zero0", torch.bfloat16)
-    ema = accel.EMA(training.model, 0.5, master_weights=True)
+    ema = accel.EMA(training.model, 0.5)
     training.engine.destroy()
+    for parameter in training.model.parameters():
+        vars(parameter).clear()  # Some releases of DeepSpeed leave a process group here, which cannot be pickled.
 
     layer, ema = loaded(saved((training.model, ema)))
     fill(layer, 3)
