@@ -78,7 +78,7 @@ def shard_with_fsdp2(model, mesh_shape=None, mesh=None, **options):
     for module in (next(model.children(), model), model):
         if not hasattr(module, "reshard"):
             fully_shard(module, mesh=mesh, **options)
-            if accel.get_backend().name == "hpu":  # Gaudi has no AVG.
+            if accel.get_backend().name == "hpu":  # Gaudi has no AVG before 1.24.
                 module.set_force_sum_reduction_for_comms(True)
     return model
 

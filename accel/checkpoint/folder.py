@@ -5,8 +5,6 @@ Renaming the draft to ``manifest.json`` commits it. So a generation with no draf
 never become the checkpoint, and is safe to delete. This needs no lock, which cluster file systems often lack.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """Telling whether saved state is of the right format, and intact."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import zlib

@@ -1,7 +1,5 @@
 """Reading any range of a checkpoint's tensors, whichever ranks wrote it."""
 
-from __future__ import annotations
-
 import json
 import zlib
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Writing every rank's shards to a checkpoint, without gathering them."""
 
-from __future__ import annotations
-
 import contextlib
 import zlib
 from collections.abc import Mapping, Sequence

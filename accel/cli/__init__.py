@@ -1,7 +1,5 @@
 """The ``accel`` command. It starts without torch."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Find code that is tied to CUDA or another vendor, and rewrite what can be rewritten safely."""
 
-from __future__ import annotations
-
 import argparse
 from functools import partial
 

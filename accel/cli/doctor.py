@@ -1,7 +1,5 @@
 """Say which backend accel would use on this machine, and what stands in the way of the others."""
 
-from __future__ import annotations
-
 import argparse
 import json
 

@@ -1,7 +1,5 @@
 """Run an unmodified CUDA script on whatever backend is here."""
 
-from __future__ import annotations
-
 import argparse
 from typing import NoReturn
 

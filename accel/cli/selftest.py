@@ -1,7 +1,5 @@
 """Check accel's promises on this machine's device, and compare the device with its declared limits."""
 
-from __future__ import annotations
-
 import argparse
 
 

@@ -1,7 +1,5 @@
 """Attention masks, loss masks and positions for left-to-right language models. In a mask, True means hidden."""
 
-from __future__ import annotations
-
 import math
 from itertools import pairwise
 from typing import Any

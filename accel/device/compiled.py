@@ -3,8 +3,6 @@
 It wraps on most devices, which adds ``_orig_mod.`` to every key, but not in Gaudi's lazy mode.
 """
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

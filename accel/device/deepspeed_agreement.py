@@ -1,7 +1,5 @@
 """Keeping DeepSpeed, which chooses its own accelerator when imported, on accel's device."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import sys

@@ -1,7 +1,5 @@
 """Choosing a backend, with a reason for each one that was passed over."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable

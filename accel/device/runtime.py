@@ -1,7 +1,5 @@
 """Memory, precision and compilation, the same on every backend."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 

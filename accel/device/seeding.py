@@ -1,7 +1,5 @@
 """Seeding every generator, and saving and restoring them all."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import random

@@ -1,7 +1,5 @@
 """Moving values between the host and the device in ways that suit every backend."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

@@ -1,7 +1,5 @@
 """Where the job's store listens, and which process hosts it."""
 
-from __future__ import annotations
-
 import os
 import socket
 import zlib

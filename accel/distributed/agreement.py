@@ -1,7 +1,5 @@
 """Letting ranks agree on whether a block succeeded, when the block may itself use the process group."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import secrets

@@ -1,7 +1,5 @@
 """Tensors as raw bytes."""
 
-from __future__ import annotations
-
 import torch
 
 

@@ -1,7 +1,5 @@
 """Turning hangs into errors. With ACCEL_CHECK_COLLECTIVES, ranks check in through the store before a collective."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import hashlib

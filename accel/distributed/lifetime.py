@@ -1,7 +1,5 @@
 """Destroying process groups without hanging."""
 
-from __future__ import annotations
-
 import atexit
 import sys
 import weakref

@@ -1,7 +1,5 @@
 """Moving fp32 averages towards weights of any dtype, on any device, without a model-sized temporary."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

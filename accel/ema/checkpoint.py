@@ -1,7 +1,5 @@
 """Averages in the shard store, with one array for each track. docs/ema.md describes the format."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import torch

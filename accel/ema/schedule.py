@@ -1,7 +1,5 @@
 """How much of the live weights each update takes."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 

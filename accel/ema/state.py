@@ -1,7 +1,5 @@
 """One rank's averages as a dict, and the checks that any saved averages must pass."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple

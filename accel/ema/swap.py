@@ -1,7 +1,5 @@
 """Writing averages into a model, for a block or permanently, on all ranks or on none."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools

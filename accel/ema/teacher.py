@@ -1,7 +1,5 @@
 """Moving a live teacher or reference model towards its student."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Keeping averages matched to a model's tensors while engines replace, shard, move and cast them."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

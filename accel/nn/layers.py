@@ -1,7 +1,5 @@
 """torch's own layers, built on this process's device and initialised from accel's streams."""
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 import torch

@@ -1,7 +1,5 @@
 """Llama's gated feed-forward block."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import nn

@@ -1,7 +1,5 @@
 """One handle on a parameter, whether plain, ZeRO or FSDP2. Nothing outside this package knows how they store it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 import torch

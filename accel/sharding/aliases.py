@@ -1,7 +1,5 @@
 """Distinct tensors that share memory, as ``load_state_dict(assign=True)`` makes of a tied pair."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Sequence
 
 import torch

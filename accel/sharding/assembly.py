@@ -1,7 +1,5 @@
 """Putting shards back together, a bucket at a time."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Telling whether a tensor has changed, or differs between ranks, without a second copy of it."""
 
-from __future__ import annotations
-
 import functools
 import zlib
 from collections.abc import Mapping

@@ -3,8 +3,6 @@
 ``deepspeed.moe.layer.MoE`` has a module for each local expert. AutoEP stacks them along dimension 0 of one parameter.
 """
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Iterator

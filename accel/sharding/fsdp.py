@@ -3,8 +3,6 @@
 Expert parallelism cuts that dimension too, by itself or beneath FSDP2, and so gives the same kind of shard.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import sys

@@ -1,7 +1,5 @@
 """The handle on a plain parameter. Each sharding scheme subclasses it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple

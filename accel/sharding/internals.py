@@ -1,7 +1,5 @@
 """Reaching the private parts of torch and DeepSpeed, so that a change there is an error and never a silent skip."""
 
-from __future__ import annotations
-
 import gc
 import sys
 import weakref

@@ -4,8 +4,6 @@ DeepSpeed's own map, ``_hp_mapping``, is not used: it ignores the order that ``r
 See https://github.com/deepspeedai/DeepSpeed/blob/v0.18.2/deepspeed/runtime/zero/stage_1_and_2.py#L656
 """
 
-from __future__ import annotations
-
 import itertools
 import weakref
 from typing import Any, NamedTuple

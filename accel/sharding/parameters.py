@@ -1,7 +1,5 @@
 """Counting and exporting a model's parameters."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Recognising state that belongs to one rank, so that rank 0's part is not saved as if it were all."""
 
-from __future__ import annotations
-
 import dataclasses
 import gc
 from collections.abc import Iterator, Mapping

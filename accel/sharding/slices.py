@@ -1,7 +1,5 @@
 """Parameters that look whole but are one rank's slice, as tensor parallelism makes them without DTensors."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch

@@ -1,7 +1,5 @@
 """Seeing through the modules that libraries wrap around a model, without importing the libraries."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

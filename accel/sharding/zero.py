@@ -1,7 +1,5 @@
 """How DeepSpeed's ZeRO stores parameters. Reads its attributes and never imports it."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterator

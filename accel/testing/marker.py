@@ -1,7 +1,5 @@
 """The ``accel`` marker, which runs a test in child processes on several backends and ranks. Imports no torch."""
 
-from __future__ import annotations
-
 import pytest
 
 from accel.errors import ArgumentError, require_int

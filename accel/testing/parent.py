@@ -1,7 +1,5 @@
 """The parent's side: sending marked tests to a pool, and reporting them as if they had run here."""
 
-from __future__ import annotations
-
 import tempfile
 import time
 from collections.abc import Generator

@@ -1,7 +1,5 @@
 """The child processes of one target. They serve test after test, because importing torch takes seconds."""
 
-from __future__ import annotations
-
 import signal
 import socket
 import time

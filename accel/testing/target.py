@@ -1,7 +1,5 @@
 """Where a marked test runs: a backend, a number of ranks, and the environment that gives them."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import os

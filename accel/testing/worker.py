@@ -1,7 +1,5 @@
 """The child's side: a pytest session that runs whichever test its parent names."""
 
-from __future__ import annotations
-
 import faulthandler
 import signal
 from pathlib import Path

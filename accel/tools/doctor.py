@@ -1,7 +1,5 @@
 """``accel doctor``. Only a child imports torch, so the report survives a torch that fails, crashes or hangs."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Callable

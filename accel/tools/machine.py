@@ -1,7 +1,5 @@
 """The one description of a machine, for the reports of ``doctor`` and ``selftest``. Only ``device()`` needs torch."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import platform

@@ -1,7 +1,5 @@
 """``SyncBatchNorm`` from ordinary ops, since the kernels that torch uses for it are CUDA's."""
 
-from __future__ import annotations
-
 import importlib
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Telling the user's code from libraries, by the frame that made a call."""
 
-from __future__ import annotations
-
 import os
 import site
 import sys

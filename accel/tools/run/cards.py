@@ -1,7 +1,5 @@
 """``torch.cuda``'s functions on the cards themselves: choosing one, and its memory."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any, NoReturn
 

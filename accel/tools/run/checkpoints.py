@@ -1,7 +1,5 @@
 """Loading checkpoints that name a CUDA device, or are sent to one."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """``accel run``: becoming the script, with the variables that have it redirected. Imports no torch."""
 
-from __future__ import annotations
-
 import argparse
 import difflib
 import os

@@ -1,7 +1,5 @@
 """``torch.cuda``'s seeds and random state. On the CPU, the device's generator is the host's."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Compiling for the device, and ending the graphs of a device that queues its work."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

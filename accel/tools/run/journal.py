@@ -1,7 +1,5 @@
 """Recording what was redirected, for the list at exit, and refusing what cannot be."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import os

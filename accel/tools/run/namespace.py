@@ -1,7 +1,5 @@
 """The ``torch.cuda`` that the user's code sees: each name is redirected, or refuses when it is called."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """``DistributedDataParallel`` and ``DataParallel``."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The three ways in which torch is patched: a function, a module's attributes, and a C type."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import importlib

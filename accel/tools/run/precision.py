@@ -1,7 +1,5 @@
 """Autocast, loss scalers and the fused optimizers that must agree with them."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from typing import Any

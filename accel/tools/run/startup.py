@@ -1,7 +1,5 @@
 """Redirecting torch as soon as a process has imported it. accel_run.pth calls this when Python starts."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

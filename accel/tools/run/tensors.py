@@ -1,7 +1,5 @@
 """Making and moving tensors and modules."""
 
-from __future__ import annotations
-
 import copyreg
 import functools
 from typing import Any

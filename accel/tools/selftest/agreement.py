@@ -1,7 +1,5 @@
 """Sharing each rank's result through the store, which still works when the ranks' collectives are out of step."""
 
-from __future__ import annotations
-
 import math
 
 from accel.distributed.store import Exchange

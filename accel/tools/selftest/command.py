@@ -1,7 +1,5 @@
 """``accel selftest``. This process imports no torch."""
 
-from __future__ import annotations
-
 import json
 import signal
 import sys

@@ -1,7 +1,5 @@
 """What accel promises on every backend. A check passes by returning, perhaps with a remark for the report."""
 
-from __future__ import annotations
-
 import copy
 import hashlib
 import io

@@ -1,7 +1,5 @@
 """The report, as data and as text."""
 
-from __future__ import annotations
-
 import collections
 import platform
 from typing import Any

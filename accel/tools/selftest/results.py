@@ -1,7 +1,5 @@
 """Running one check or probe, and judging what happened. Needs no torch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The probes of each kind of limit. What a probe must see on this device comes from the backend's declarations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple

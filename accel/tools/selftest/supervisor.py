@@ -1,7 +1,5 @@
 """Running the children one after another, since a card may take only one process, and outliving whatever they do."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """The child that holds the card: it lists the checks, then makes those that can share a process."""
 
-from __future__ import annotations
-
 import fnmatch
 import os
 import threading
