@@ -12,7 +12,7 @@ _MOVED = {
     "accel.port": "accel.tools",
     "accel.port.run": "accel.tools.run",
     "accel.port.run.cards": "accel.tools.run.cards",
-    "accel.port.run.streams": "accel.tools.run.streams",
+    "accel.port.run.streams": "accel_backends.cpu.streams",
     "accel.port.run.tensors": "accel.tools.run.tensors",
     "accel.ranks": "accel.launch.ranks",
     "accel.runtime": "accel.device.runtime",

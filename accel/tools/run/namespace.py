@@ -10,6 +10,7 @@ import torch
 
 from accel.tools.run import cards, generators, journal, streams, tensors
 from accel.tools.run.patching import Function, disguise, replace
+from accel_backends.cpu.streams import HostStream
 
 _GUARD = 'Remove it, or run it only if accel.get_backend().name == "cuda".'
 _REMEDIES = {
@@ -76,7 +77,7 @@ def _disguise(module: ModuleType, functions: dict[str, Any]) -> None:
 
 
 def _record_stream(original: Function, tensor: torch.Tensor, s: Any) -> None:
-    if not isinstance(s, streams.HostStream):
+    if not isinstance(s, HostStream):
         original(tensor, s)
 
 

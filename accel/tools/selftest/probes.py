@@ -1,5 +1,7 @@
-"""Experiments on the limits of a device. Each returns what it saw, or raises what the device raised.
+"""Experiments on the limits of a device.
 
+Each raises what the device raised, returns what it saw, or returns None if the operation simply works. A result is
+read with ``.cpu()``, since a device may put off its error until the value is needed.
 They use only torch and the vendors' public names, so they run the same way on real cards.
 """
 
@@ -14,7 +16,7 @@ import torch.distributed as dist
 from torch.nn import functional as F
 
 import accel
-from accel.tools.selftest.results import WORKS, Skip
+from accel.tools.selftest.results import Skip
 from accel_backends import Limit
 
 SKIPS_OR_STEPS = ("skips a step that overflowed", "takes a step that overflowed")
@@ -24,26 +26,20 @@ def _ones(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return torch.ones(shape, dtype=dtype).to(accel.get_device())
 
 
-def _works(result: torch.Tensor) -> str:
-    result.cpu()  # A device may put off its error until the value is needed.
-    return WORKS
-
-
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def host_operand() -> str:
-    return _works(_ones(2) + torch.ones(2))
+def host_operand() -> None:
+    (_ones(2) + torch.ones(2)).cpu()
 
 
-def host_scalar_and_index() -> str:
-    return _works((_ones(2) + torch.tensor(1.0))[torch.tensor([0])])
+def host_scalar_and_index() -> None:
+    (_ones(2) + torch.tensor(1.0))[torch.tensor([0])].cpu()
 
 
-def numpy() -> str:
+def numpy() -> None:
     _ones(2).numpy()
-    return WORKS
 
 
 def host_rng_state() -> str:
@@ -52,24 +48,24 @@ def host_rng_state() -> str:
     return "same draws" if torch.equal(torch.rand(16, device=accel.get_device()).cpu(), first) else "other draws"
 
 
-def second_index() -> str:
-    return _works(torch.ones(2, device=torch.device(accel.get_device().type, 1)))
+def second_index() -> None:
+    torch.ones(2, device=torch.device(accel.get_device().type, 1)).cpu()
 
 
-def card_number() -> str:
-    return _works(torch.ones(2).to(0))
+def card_number() -> None:
+    torch.ones(2).to(0).cpu()
 
 
-def pin_memory() -> str:
-    return _works(torch.ones(2).pin_memory())
+def pin_memory() -> None:
+    torch.ones(2).pin_memory().cpu()
 
 
-def compute_in(dtype: torch.dtype) -> str:
-    return _works(_ones(2, 2, dtype=dtype) + 1)
+def compute_in(dtype: torch.dtype) -> None:
+    (_ones(2, 2, dtype=dtype) + 1).cpu()
 
 
-def allocate(dtype: torch.dtype) -> str:
-    return _works(torch.empty(2, dtype=dtype, device=accel.get_device()))
+def allocate(dtype: torch.dtype) -> None:
+    torch.empty(2, dtype=dtype, device=accel.get_device()).cpu()
 
 
 def float64_width() -> str:
@@ -97,17 +93,16 @@ def double_cast() -> str:
     return dtype_name(_ones(2).double().dtype)
 
 
-def channels_last() -> str:
-    return _works(_ones(2, 3, 4, 4).to(memory_format=torch.channels_last))
+def channels_last() -> None:
+    _ones(2, 3, 4, 4).to(memory_format=torch.channels_last).cpu()
 
 
-def generator() -> str:
+def generator() -> None:
     torch.Generator(accel.get_device().type)
-    return WORKS
 
 
-def rng_index() -> str:
-    return _works(accel.get_backend().module.get_rng_state(1))
+def rng_index() -> None:
+    accel.get_backend().module.get_rng_state(1).cpu()
 
 
 def from_backend(limit: Limit) -> str:
@@ -118,14 +113,14 @@ def from_backend(limit: Limit) -> str:
     return seen
 
 
-def compile_with(compiler: str | None = None) -> str:
+def compile_with(compiler: str | None = None) -> None:
     compiler = compiler or accel.get_backend().compile_backend() or "aot_eager"
     torch.compiler.reset()
-    return _works(torch.compile(lambda x: x.sin() + 1, backend=compiler)(_ones(2)))
+    torch.compile(lambda x: x.sin() + 1, backend=compiler)(_ones(2)).cpu()
 
 
-def torchscript() -> str:
-    return _works(torch.jit.script(torch.nn.ReLU())(_ones(2)))
+def torchscript() -> None:
+    torch.jit.script(torch.nn.ReLU())(_ones(2)).cpu()
 
 
 def autocast_dtype(dtype: torch.dtype | None = None) -> str:
@@ -148,16 +143,15 @@ def autocast_width(op: str) -> str:
         return "float32" if ops[op]().dtype is torch.float32 else "16 bits"
 
 
-def fused_amsgrad() -> str:
+def fused_amsgrad() -> None:
     weight = _ones(4).requires_grad_()
     weight.sum().backward()
     torch.optim.AdamW([weight], fused=True, amsgrad=True).step()
-    return _works(weight)
+    weight.cpu()
 
 
-def scaler_state() -> str:
+def scaler_state() -> None:
     accel.grad_scaler(enabled=True).load_state_dict(torch.amp.GradScaler("cpu").state_dict())
-    return WORKS
 
 
 def fused_with_scaler() -> str:
@@ -169,10 +163,10 @@ def fused_with_scaler() -> str:
     return SKIPS_OR_STEPS[weight.tolist() != [1] * 4]
 
 
-def reduce(op: str, dtype: torch.dtype) -> str:
+def reduce(op: str, dtype: torch.dtype) -> None:
     tensor = _ones(2, dtype=dtype)
     dist.all_reduce(tensor, dist._make_nccl_premul_sum(2.0) if op == "PREMUL_SUM" else getattr(dist.ReduceOp, op))
-    return _works(tensor)
+    tensor.cpu()
 
 
 def reduce_wide_value(dtype: torch.dtype) -> str:
@@ -183,44 +177,39 @@ def reduce_wide_value(dtype: torch.dtype) -> str:
     return "exact" if tensor.item() == value else "rounded"
 
 
-def reduce_host_tensor() -> str:
+def reduce_host_tensor() -> None:
     dist.all_reduce(torch.ones(2))
-    return WORKS
 
 
-def reduce_transposed() -> str:
+def reduce_transposed() -> None:
     tensor = _ones(2, 3).T
     dist.all_reduce(tensor)
-    return _works(tensor)
+    tensor.cpu()
 
 
-def receive_from_anyone() -> str:
+def receive_from_anyone() -> None:
     dist.irecv(_ones(2))  # Nobody sends, so never wait for it.
-    return WORKS
 
 
-def gather_coalesced() -> str:
+def gather_coalesced() -> None:
     dist.all_gather_coalesced([[_ones(2)] for _ in range(dist.get_world_size())], [_ones(2)])
-    return WORKS
 
 
-def start_group(*, backend: bool, device_id: bool) -> str:
+def start_group(*, backend: bool, device_id: bool) -> None:
     options: dict[str, Any] = {"backend": accel.get_backend().collectives} if backend else {}
     if device_id:
         options["device_id"] = torch.device(accel.get_device().type, 0)
     # A group is running, so torch objects once it is reached. A narrower signature raises TypeError before that.
     with contextlib.suppress(ValueError):
         dist.init_process_group(**options)
-    return WORKS
 
 
-def new_group_options() -> str:
+def new_group_options() -> None:
     tensor = _ones(2)
     dist.all_reduce(tensor, group=dist.new_group(group_desc="selftest"))
-    return _works(tensor)
+    tensor.cpu()
 
 
-def ddp_device_ids() -> str:
+def ddp_device_ids() -> None:
     device = accel.get_device()
     torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).to(device), device_ids=[device.index or 0])
-    return WORKS

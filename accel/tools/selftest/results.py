@@ -31,9 +31,9 @@ def describe(error: BaseException) -> str:
 
 
 def run(name: str, function: Callable[[], str | None], expected: str | None = None) -> Result:
-    """A promise passes by returning. A rule's probe says what it saw, or raises, and that is held to ``expected``."""
+    """A promise passes by returning. What a probe returns or raises is held to ``expected``; None means it works."""
     try:
-        seen = function() or ""
+        seen = function() or ("" if expected is None else WORKS)
     except Skip as reason:
         return Result(name, SKIPPED, str(reason), expected)
     except Exception as error:

@@ -15,9 +15,8 @@ class Isolated(NamedTuple):
     """A function of isolated.py, and the processes that it needs."""
 
     function: str
-    mask: str | None = (
-        None  # For the vendor's device mask. {0} and {1} stand for the first cards that the user may use.
-    )
+    # MASK and CARD stand for the backend's two variables, and {0} and {1} for the first cards that the user may use.
+    variables: str = ""
     cards: int = 1
     processes: int = 1
 
@@ -27,7 +26,7 @@ class Rule(NamedTuple):
 
     limit: Limit
     name: str
-    probe: Callable[[], str] | Isolated
+    probe: Callable[[], str | None] | Isolated
     normal: str | None = WORKS  # Seen without the limit. None if the probe is unsafe or means nothing there.
     altered: str = WORKS  # Seen where the limit is silent.
     when: Callable[[Backend], object] = lambda backend: True
@@ -84,6 +83,7 @@ def _autocast(limit: Limit, op: str, normal: str | None = "float32", altered: st
 
 _has_complex = _lacks(Limit.COMPLEX)
 _to_bfloat16 = partial(probes.autocast_dtype, torch.bfloat16)
+_SECOND_RANK = "WORLD_SIZE=2 RANK=1 LOCAL_RANK=1"
 _WIDTHS = ("64 bits", "32 bits")
 
 RULES = (
@@ -100,11 +100,11 @@ RULES = (
     Rule(Limit.PIN_WITHOUT_DEVICE, "pin_without_device", probes.pin_memory, None),
     Rule(Limit.CHANNELS_LAST, "channels_last", probes.channels_last),
     Rule(Limit.DATA_PARALLEL, "data_parallel", Isolated("data_parallel", cards=2), None),
-    Rule(Limit.MASK_ORDER, "descending_mask", Isolated("count_devices", "{1},{0}", cards=2), None, "0 visible"),
-    Rule(Limit.MASK_RANGE, "mask_with_a_range", Isolated("count_devices", "{0}-{1}", cards=2), None, "1 visible"),
-    Rule(Limit.MASK_TOO_SHORT, "too_few_modules", Isolated("import_as_second_rank", "{0}"), None),
-    Rule(Limit.MISSING_CARD, "missing_module", Isolated("use_masked_card", "99"), None),
-    Rule(Limit.NO_CARD, "step_with_no_card", Isolated("step_on_host", ""), None),
+    Rule(Limit.MASK_ORDER, "descending_mask", Isolated("count_devices", "MASK={1},{0}", cards=2), None, "0 visible"),
+    Rule(Limit.MASK_RANGE, "mask_with_a_range", Isolated("count_devices", "MASK={0}-{1}", cards=2), None, "1 visible"),
+    Rule(Limit.MASK_TOO_SHORT, "too_few_modules", Isolated("nothing_more", "MASK={0} " + _SECOND_RANK), None),
+    Rule(Limit.MISSING_CARD, "missing_module", Isolated("use_device", "MASK=99 CARD=99"), None),
+    Rule(Limit.NO_CARD, "step_with_no_card", Isolated("step_on_host", "MASK="), None),
     Rule(Limit.FLOAT64, "float64_width", probes.float64_width, *_WIDTHS, when=_lacks(Limit.FLOAT64_CAST)),
     Rule(Limit.FLOAT64_CAST, "double_cast", probes.double_cast, "float64", "float32", when=_lacks(Limit.FLOAT64)),
     Rule(Limit.FLOAT16, "float16", partial(probes.allocate, torch.float16)),
@@ -140,7 +140,7 @@ RULES = (
     Rule(Limit.GROUP_NO_BACKEND, "group_no_backend", partial(probes.start_group, backend=False, device_id=False)),
     Rule(Limit.NEW_GROUP_OPTIONS, "new_group_options", probes.new_group_options, collective=True),
     Rule(Limit.DDP_DEVICE_IDS, "ddp_device_ids", probes.ddp_device_ids, collective=True),
-    Rule(Limit.SHARED_CARD, "share_a_card", Isolated("share_a_card", "{0}", processes=2), None),
+    Rule(Limit.SHARED_CARD, "share_a_card", Isolated("share_a_card", "MASK={0} CARD={0}", processes=2), None),
     Rule(Limit.COLLECTIVE_HOST, "reduce_host_tensor", probes.reduce_host_tensor, None, collective=True),
     Rule(
         Limit.COLLECTIVE_STRIDES,

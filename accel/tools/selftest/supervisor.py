@@ -1,14 +1,16 @@
 """Running the children one after another, since a card may take only one process, and outliving whatever they do."""
 
 import contextlib
+import importlib
 import os
 import tempfile
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from accel import children
 from accel.children import Child, ChildLostError
-from accel.tools.selftest.isolated import Job
+from accel.tools.selftest import results
 from accel.tools.selftest.results import FAILED, SKIPPED, Result, merge, unfinished
 
 
@@ -38,12 +40,12 @@ class Supervisor:
         checks = self.plan["checks"]
         return [(name, expected) for name, expected, isolated in checks if not isolated and name not in self._results]
 
-    def _start(self, module: str, *arguments: Any, **variables: str) -> Child:
-        environment = {**os.environ, **variables, "ACCEL_SIMULATE_STRICT": "0"}  # Probes do what strict mode forbids.
-        return children.start(f"{__package__}.{module}:main", *arguments, environment=environment)
+    def _start(self, function: str, *arguments: Any) -> Child:
+        environment = {**os.environ, "ACCEL_SIMULATE_STRICT": "0"}  # Probes do what strict mode forbids.
+        return children.start(f"{__package__}.{function}", *arguments, environment=environment)
 
     def _run_worker(self) -> None:
-        with self._start("worker", self._patterns, list(self._results), self._timeout) as child:
+        with self._start("worker:main", self._patterns, list(self._results), self._timeout) as child:
             try:
                 plan = child.receive(self._timeout, self.interrupted)
             except ChildLostError as error:
@@ -69,23 +71,40 @@ class Supervisor:
                 self._results[name] = result
 
     def _run_isolated(self, name: str, expected: str, probe: dict[str, Any]) -> Result:
-        cards, mask = self.plan["cards"], probe["mask"]
+        cards, names = self.plan["cards"], self.plan["names"]
         if not self._alone:
             return Result(name, SKIPPED, "it needs processes of its own: run without a launcher", expected)
         if len(cards) < probe["cards"]:
             return Result(name, SKIPPED, f"it needs {probe['cards']} cards", expected)
-        variables = {"ACCEL_BACKEND": self.plan["device"]["backend"]}
-        if mask is not None:
-            if not self.plan["mask_variable"]:
-                return Result(name, SKIPPED, "the backend names no visible_devices_variable", expected)
-            mask = variables[self.plan["mask_variable"]] = mask.format(*cards)
+        if "MASK" in probe["variables"] and not names["MASK"]:
+            return Result(name, SKIPPED, "the backend names no visible_devices_variable", expected)
+        given = dict(item.split("=") for item in probe["variables"].format(*cards).split())
+        if "MASK" in given:
+            given.setdefault("CARD", None)  # A card that is already named would override the mask.
+        variables = {names.get(key, key): value for key, value in given.items() if names.get(key, key)}
+        variables["ACCEL_BACKEND"] = self.plan["device"]["backend"]
+        call = (name, expected, variables, self.plan["package"], probe["function"])
         with tempfile.TemporaryDirectory(prefix="accel-selftest-") as folder, contextlib.ExitStack() as stack:
-            started = []
-            for rank in range(probe["processes"]):
-                job = Job._make([*self.plan["vendor"], mask, folder, rank])
-                child = self._start("isolated", name, probe["function"], expected, job, **variables)
-                started.append(stack.enter_context(child))
+            count = probe["processes"]
+            places = [(folder, rank) for rank in range(count)] if count > 1 else [()]
+            started = [stack.enter_context(self._start("supervisor:_isolated", *call, *place)) for place in places]
             try:
                 return merge([child.receive(self._timeout, self.interrupted) for child in started])
             except ChildLostError as error:
                 return unfinished(name, str(error), expected)
+
+
+def _isolated(
+    send: Callable[[Result], None], name: str, expected: str, variables: Any, package: str, function: str, *place: Any
+) -> None:
+    """Runs in the child. The variables are set only now, since importing accel would get round some limits."""
+    for variable, value in variables.items():
+        os.environ.pop(variable, None)
+        if value is not None:
+            os.environ[variable] = value
+
+    def probe() -> Any:
+        importlib.import_module(package)  # torch does not load every vendor's package by itself.
+        return getattr(importlib.import_module(f"{__package__}.isolated"), function)(*place)
+
+    send(results.run(name, probe, expected))

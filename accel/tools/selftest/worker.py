@@ -41,8 +41,8 @@ def _describe(checks: list[Check]) -> dict[str, Any]:
         **software,
         "device": {**machine.device(), "ranks": accel.world_size()},
         "cards": cards[: accel.device_count()],
-        "vendor": (backend.name, backend.package, backend.card_variable),
-        "mask_variable": backend.visible_devices_variable,
+        "package": backend.package or "torch",
+        "names": {"MASK": backend.visible_devices_variable, "CARD": backend.card_variable},
         "checks": [
             (name, expected, None if callable(probe) else probe._asdict()) for name, probe, expected, _ in checks
         ],
