@@ -21,7 +21,7 @@ __all__ = [name for name in _names if name not in ("data", "hf", "nn")]
 
 def __getattr__(name: str) -> object:
     _prepare_imports()  # The program may have set its rank since, and most names import torch.
-    return _load(name)
+    return globals().setdefault(name, _load(name))  # lazy-loader 0.4 keeps nothing.
 
 
 def __dir__() -> list[str]:

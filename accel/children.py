@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import multiprocessing
 import os
+import pkgutil
 import queue
 import signal
 import subprocess
@@ -137,8 +138,6 @@ def start(function: str, *arguments: Any, environment: Mapping[str, str] = os.en
 
 
 def serve() -> None:
-    import pkgutil
-
     parent = Parent()
     function, arguments = parent.receive()
     pkgutil.resolve_name(function)(parent.send, *arguments)

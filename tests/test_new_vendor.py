@@ -178,16 +178,18 @@ def add_line(file, line):
 
 def test_a_known_vendor_gets_a_known_limit_in_one_line_on_each_side(tmp_path):
     backends = shutil.copytree(ROOT / "backends", tmp_path / "backends")
-    variables = {"PYTHONPATH": os.fspath(backends), "ACCEL_SIMULATE": "hpu"}
+    variables = {"PYTHONPATH": os.fspath(backends), "ACCEL_SIMULATE": "gaudi3"}
     script = write(
         tmp_path,
         "import torch\nprint(torch.ones(1, 2, 2, 2).cuda().to(memory_format=torch.channels_last).sum().item())",
     )
 
-    add_line(backends / "accel_sim/vendors/gaudi/limits.py", '"channels-last": Refused(),')
+    add_line(backends / "accel_sim/vendors/gaudi/limits.py", '"channels-last": Refused(chips=("gaudi3",)),')
     assert selftest("rule.channels_last", **variables)["rule.channels_last"][0] == "differs"
 
-    add_line(backends / "accel_backends/gaudi/limits.py", 'Limit.CHANNELS_LAST: Refused(source="a new release"),')
+    add_line(
+        backends / "accel_backends/gaudi/limits.py", 'Limit.CHANNELS_LAST: Refused(chips=("gaudi3",), source="s"),'
+    )
     assert selftest("rule.channels_last", **variables)["rule.channels_last"][0] == "as simulated"
-    assert "Gaudi and Ascend refuse" in check(script, "--select=AC403", **variables)[0][2]
+    assert "on gaudi3" in check(script, "--select=AC403", **variables)[0][2]
     assert run([*ACCEL, "run", script], **variables).stdout == "8.0\n"

@@ -35,7 +35,9 @@ def diagnose(timeout: float) -> dict[str, Any]:
             problems.append({"problem": str(error), "remedy": "Set it to 1, or unset it."})
 
     found, failure = _examine(timeout, environment)
-    if failure and not found:
+    if failure and "accel simulator:" in failure:
+        problems.append({"problem": "The simulator cannot start.", "remedy": failure.partition("simulator: ")[2]})
+    elif failure and not found:
         found, _ = _examine(timeout, {**environment, machine.AUTOLOAD: "0"})
         remedy = "Reinstall torch: the vendor's build on an accelerator host, otherwise `pip install torch`."
         if found:
@@ -64,7 +66,8 @@ def _examine(timeout: float, environment: dict[str, str]) -> tuple[dict[str, Any
                 found = message
     except children.ChildLostError as error:
         return found, f"Python {'hung' if error.status is None else 'died'} ({error})"
-    return found, message
+    status = child.process.returncode
+    return found, message or (f"Python died while exiting, with status {status}" if status else None)
 
 
 def _examine_in_child(send: Callable[[Any], None]) -> None:

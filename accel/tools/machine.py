@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import re
 import textwrap
 from collections.abc import Iterable
 from importlib import metadata
@@ -26,7 +27,7 @@ def software(backends: Iterable[Backend]) -> dict[str, Any]:
     for name in distributions:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    shown = [name for name in os.environ if name in variables or name.startswith("ACCEL_") or "_VISIBLE_" in name]
+    shown = [name for name in os.environ if name in variables or re.match("ACCEL_(?!.*ANNOUNCED)|.*_VISIBLE_", name)]
     return {"versions": versions, "variables": {name: os.environ[name] for name in sorted(shown)}}
 
 
@@ -41,12 +42,12 @@ def device() -> dict[str, Any]:
     import torch
 
     name, backend = str(accel.get_device()), accel.get_backend()
-    holding = {limit: declaration for limit in Limit if (declaration := backend.limit(limit))}
+    holding = {limit: declaration for limit in Limit if (declaration := backend.find_limit(limit))}
     return {
         "name": name,
         "backend": backend.name,
         "hardware": accel.hardware_name(),
-        "release": backend.release(),
+        "release": backend.installed_release(),
         "simulated": backend.simulated,
         "count": accel.device_count(),
         "memory": accel.memory_stats()["total"],

@@ -76,6 +76,13 @@ class Backend:
     mode_variables: tuple[str, ...] = ()  #: Others that decide how the device behaves. Reports show them.
     status_command: str | None = None  #: The vendor's tool that lists the cards.
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass of a built-in backend that takes another name is another device in the tools' messages."""
+        super().__init_subclass__(**options)
+        if "name" in vars(cls) and cls.name != getattr(super(cls, cls), "name", cls.name):
+            cls.title = vars(cls).get("title", cls.name)  # type: ignore[method-assign]
+            cls.finding_code = vars(cls).get("finding_code", Backend.finding_code)
+
     @cached_property
     def title(self) -> str:
         """What messages call the device."""
@@ -98,7 +105,7 @@ class Backend:
 
     # Limits.
 
-    def release(self) -> str | None:
+    def installed_release(self) -> str | None:
         """Tell the release. Must not take a device.
 
         Returns:
@@ -115,7 +122,7 @@ class Backend:
         except metadata.PackageNotFoundError:
             return None
 
-    def chip(self) -> str | None:
+    def identify_chip(self) -> str | None:
         """Tell the chip. May take a device.
 
         Returns:
@@ -158,7 +165,7 @@ class Backend:
         """
         return any(declaration._may_hold(self) for declaration in self.declarations(limit))
 
-    def limit(self, limit: Limit) -> Declaration | None:
+    def find_limit(self, limit: Limit) -> Declaration | None:
         """Ask about a limit of this process's card. Finding the chip may take a device.
 
         Args:
@@ -169,7 +176,7 @@ class Backend:
         """
         return next((declaration for declaration in self.declarations(limit) if declaration._holds(self)), None)
 
-    def probes(self) -> Mapping[Limit, Callable[[], str | None]]:
+    def selftest_probes(self) -> Mapping[Limit, Callable[[], str | None]]:
         """Supply ``accel selftest`` with what it cannot try through torch alone.
 
         Returns:
@@ -349,6 +356,11 @@ class Backend:
             "total": self.module.get_device_properties(device).total_memory,
         }
 
+    def reset_peak_memory(self) -> None:
+        """Start the current card's ``peak`` afresh, if it keeps one."""
+        if hasattr(self.module, "reset_peak_memory_stats"):
+            self.module.reset_peak_memory_stats()
+
     # Precision and compilation. These are called after bind.
 
     def supports(self, dtype: torch.dtype) -> bool:
@@ -363,7 +375,7 @@ class Backend:
         import torch
 
         limit = _DTYPE_LIMITS.get(str(dtype))
-        if limit and self.limit(limit):
+        if limit and self.find_limit(limit):
             return False
         if dtype is torch.bfloat16:
             return bool(getattr(self.module, "is_bf16_supported", bool)())

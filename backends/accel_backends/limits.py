@@ -165,7 +165,7 @@ class Declaration:
 
     def _may_hold(self, backend: Backend) -> bool:
         """Whether the release and modes of this process have the limit. An unknown release is taken to have it."""
-        if (self.since or self.before) and (release := release_numbers(backend.release() or "")):
+        if (self.since or self.before) and (release := release_numbers(backend.installed_release() or "")):
             if self.since and release < release_numbers(self.since):
                 return False
             if self.before and release >= release_numbers(self.before):
@@ -176,7 +176,7 @@ class Declaration:
         """Whether this process's card has the limit. Asks for the chip only if that matters."""
         if not self._may_hold(backend):
             return False
-        chip = backend.chip() if self.chips or self.not_on else None
+        chip = backend.identify_chip() if self.chips or self.not_on else None
         return chip in self.chips if self.chips else chip not in self.not_on
 
 

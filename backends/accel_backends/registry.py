@@ -62,10 +62,13 @@ def _check_limits(backend: Backend) -> None:
     """A mistyped key or chip would otherwise read as a limit that never holds."""
     for limit in backend.limits:
         declarations = backend.declarations(limit)
-        if not isinstance(limit, Limit) or not all(isinstance(each, Declaration) for each in declarations):
+        are_declarations = [isinstance(each, Declaration) for each in declarations]
+        if not isinstance(limit, Limit) and not any(are_declarations):
+            continue  # A plugin may have had an attribute of this name before accel gave it a meaning.
+        if not isinstance(limit, Limit) or not all(are_declarations):
             raise TypeError(f"limits must map each Limit to a Refused, Silent or Unsupported, but {limit!r} does not")
         named = {chip for declaration in declarations for chip in (*declaration.chips, *declaration.not_on)}
-        if unknown := named - set(backend.chips):
+        if named and (unknown := named - set(backend.chips)):
             raise ValueError(f"the limit {limit.id} names {min(unknown)!r}, which is not a key of chips")
 
 

@@ -179,3 +179,13 @@ def test_doctor_where_importing_torch_fails(tmp_path, source, symptom):
     assert result.returncode == 1
     for expected in (symptom, "TORCH_DEVICE_BACKEND_AUTOLOAD=0", "cpu   chosen", "RANK='x'"):
         assert expected in result.stdout
+
+
+def test_doctor_reports_a_crash_at_exit_and_a_simulator_that_cannot_start(tmp_path):
+    crash = {"crash.py": "import atexit, os\ndef load(): atexit.register(os.abort)"}
+    install(tmp_path, "crash", crash, "[torch.backends]\ncrash = crash:load\n")
+    assert "died while exiting, with status -6" in run(DOCTOR, check=False, PYTHONPATH=tmp_path).stdout
+    output = run([*DOCTOR, "--json"], check=False, ACCEL_SIMULATE="npu", ACCEL_SIMULATE_DEVICES="many").stdout
+    assert [problem["remedy"].split()[0] for problem in json.loads(output)["problems"]] == [
+        "ACCEL_SIMULATE_DEVICES='many'"
+    ]

@@ -1,5 +1,6 @@
 """The installed backends, indexed by the names that source code uses for them."""
 
+import contextlib
 import sys
 from collections.abc import Iterable
 
@@ -39,7 +40,9 @@ class Vendors:
 def _load() -> dict[str, Backend]:
     """Starts from the built-in backends, so that a broken plugin of the same name does not hide one."""
     by_name: dict[str, Backend] = {kind.name: kind() for kind in registry.BUILT_IN}
-    for backend in registry.backends():
+    with contextlib.redirect_stdout(sys.stderr):  # What a plugin prints on import would spoil the JSON.
+        installed = registry.backends()
+    for backend in installed:
         warning = f"accel check: warning: the backend {backend.name!r}"
         if isinstance(backend, registry.BrokenPlugin):
             print(f"{warning} is left out, as {backend.reason}. Repair or uninstall it.", file=sys.stderr)

@@ -6,15 +6,14 @@ import sys
 import sysconfig
 from types import FrameType
 
-from accel.tools.run.startup import VENDOR_PACKAGES
+from accel_backends.registry import BUILT_IN
 
 OWN_FOLDER = os.path.join(os.path.dirname(__file__), "")
 # These must see the true device even when they are installed from a checkout, outside site-packages.
-LIBRARIES = (
-    *("torch", "transformers", "accelerate", "deepspeed"),
-    *(package.partition(".")[0] for package in VENDOR_PACKAGES),
-    *("accel", "accel_backends", "accel_hooks", "accel_sim"),
-)
+LIBRARIES = {
+    *("torch", "transformers", "accelerate", "deepspeed", "accel", "accel_backends", "accel_hooks", "accel_sim"),
+    *(kind.package.partition(".")[0] for kind in BUILT_IN if kind.package),
+}
 _INSTALLED = tuple(
     os.path.join(folder, "")
     for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
@@ -32,6 +31,12 @@ _is_user_package = {
     **_listed("ACCEL_RUN_EXCLUDE"),
 }
 _is_user_file: dict[str, bool] = {}
+
+
+def add_library(module: str) -> None:
+    package = module.partition(".")[0]
+    LIBRARIES.add(package)
+    _is_user_package.setdefault(package, False)
 
 
 def module_of(frame: FrameType) -> str:

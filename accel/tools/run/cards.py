@@ -135,12 +135,8 @@ def _free_and_total(device: Any = None) -> tuple[int, int]:
 
 
 def _reset_peak(device: Any = None) -> None:
-    if ON_CPU:
-        with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as control:
-            control.write("5")  # Linux's request to reset the peak resident size.
-    elif hasattr(backend.module, "reset_peak_memory_stats"):
-        with UsingCard(backend_index(device)):
-            backend.module.reset_peak_memory_stats()
+    with UsingCard(backend_index(device)):
+        backend.reset_peak_memory()
 
 
 def _peak_reserved(device: Any = None) -> int:

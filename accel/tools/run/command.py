@@ -17,8 +17,7 @@ from accel.children import Child
 from accel.errors import ArgumentError, DeviceError, require_int
 from accel.launch.placement import read_placement
 from accel.tools.run.callers import LIBRARIES
-from accel.tools.run.startup import PLUGIN_PACKAGES, SWITCH
-from accel_backends import registry
+from accel.tools.run.startup import SWITCH
 
 _HOOK = "accel_run.pth"
 _BOOTSTRAP = os.path.join(os.path.dirname(accel_hooks.__file__), "bootstrap")
@@ -109,8 +108,7 @@ def _mention_other_python(program: str) -> None:
 def _variables(options: argparse.Namespace) -> dict[str, str]:
     from accel_sim.config import chip_names
 
-    plugins = [backend for backend in registry.backends() if type(backend) not in registry.BUILT_IN]
-    variables = {SWITCH: "1", PLUGIN_PACKAGES: " ".join(plugin.package or "" for plugin in plugins)}
+    variables = {SWITCH: "1"}
     if options.simulate is not None:
         chip, chips = options.simulate.lower(), chip_names()
         if chip not in chips:

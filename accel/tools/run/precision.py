@@ -89,7 +89,7 @@ def _optimizer(original: Function, /, *args: Any, **kwargs: Any) -> None:
     if kwargs.get("capturable"):
         journal.record("capturable=True -> dropped, as there are no graphs to capture")
         kwargs["capturable"] = False
-    if kwargs.get("fused") and not ON_CPU:  # A scaler may come later, and few own_scaler' fused kernels take one.
+    if kwargs.get("fused") and not ON_CPU:  # A scaler may come later, and few vendors' fused kernels take one.
         journal.record("fused=True -> the ordinary optimizer")
         kwargs["fused"] = None
     original(*args, **kwargs)

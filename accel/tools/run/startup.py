@@ -7,27 +7,19 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from accel.errors import ArgumentError
-from accel_backends.registry import BUILT_IN
+from accel.errors import ArgumentError, DeviceError
+from accel_backends import registry
 from accel_hooks.flags import read_flag
 
 SWITCH = "ACCEL_RUN"
-# The command passes plugins' packages on, since loading a plugin while Python starts might import torch too soon.
-PLUGIN_PACKAGES = "ACCEL_RUN_PLUGIN_PACKAGES"
-VENDOR_PACKAGES = (*filter(None, (kind.package for kind in BUILT_IN)), *os.environ.get(PLUGIN_PACKAGES, "").split())
-# A vendor's package imports torch and then patches it, so whichever import began first must end first.
-_WATCHED = ("torch", *VENDOR_PACKAGES)
 _PARTS = "devices tensors checkpoints generators namespace precision graphs collectives parallel batch_norm"
 
 
 class _Watcher:
-    """An import hook that redirects torch once the outermost import of a watched package has ended."""
-
-    def __init__(self) -> None:
-        self._unfinished = 0
+    """An import hook that redirects torch once it has been imported."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _WATCHED:
+        if name != "torch":
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
@@ -38,18 +30,11 @@ class _Watcher:
 
         def execute_and_redirect(module: ModuleType) -> None:
             read_flag(SWITCH, ArgumentError)  # Not sooner: Python carries on after an error in a .pth file.
-            self._unfinished += 1
-            has_torch = False
-            try:
-                execute(module)
-                has_torch = True
-            finally:
-                self._unfinished -= 1
-                # A script may survive the failed import of a vendor's package, and go on with torch.
-                has_torch = (has_torch or name != "torch") and "torch" in sys.modules
-                if has_torch and not self._unfinished and self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                    _redirect()
+            execute(module)
+            if not hasattr(spec, "_initializing"):
+                raise DeviceError("accel run cannot follow this Python's imports. Use an earlier Python.")
+            sys.meta_path.remove(self)
+            _redirect_after_vendors()
 
         spec.loader.exec_module = execute_and_redirect  # type: ignore[method-assign]
         return spec
@@ -58,6 +43,24 @@ class _Watcher:
 def watch_imports() -> None:
     if not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Watcher())
+
+
+def _redirect_after_vendors() -> None:
+    """A vendor's package imports torch and then patches it. If that is how torch came in, wait for the package."""
+    for backend in registry.backends():
+        spec = getattr(sys.modules.get(backend.package or ""), "__spec__", None)
+        if spec is not None and getattr(spec, "_initializing", False):
+            spec.__class__ = _SpecOfVendor
+            return
+    _redirect()
+
+
+class _SpecOfVendor(ModuleSpec):
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing":  # importlib's _load_unlocked clears it when the import has ended, or failed.
+            self.__class__ = ModuleSpec  # type: ignore[assignment]
+            _redirect_after_vendors()
 
 
 def _redirect() -> None:
@@ -70,5 +73,6 @@ def _redirect() -> None:
         if switch is not None:
             os.environ[SWITCH] = switch
     if backend.name != "cuda":
+        importlib.import_module(f"{__package__}.callers").add_library(backend.package or "torch")
         for part in _PARTS.split():
             importlib.import_module(f"{__package__}.{part}").install()

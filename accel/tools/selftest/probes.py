@@ -57,7 +57,7 @@ def card_number() -> None:
 
 
 def pin_memory() -> None:
-    torch.ones(2).pin_memory().cpu()
+    torch.ones(2).pin_memory()
 
 
 def compute_in(dtype: torch.dtype) -> None:
@@ -107,7 +107,7 @@ def rng_index() -> None:
 
 def from_backend(limit: Limit) -> str:
     """For a limit that shows only through the vendor's own functions."""
-    probe = accel.get_backend().probes().get(limit)
+    probe = accel.get_backend().selftest_probes().get(limit)
     if probe is None or (seen := probe()) is None:
         raise Skip("the backend has no way to observe it here")
     return seen
@@ -139,7 +139,7 @@ def autocast_width(op: str) -> str:
         "embedding": lambda: F.embedding(_ones(2, dtype=torch.int32), x @ x),
         "bce": lambda: F.binary_cross_entropy(x / 2, x),
     }
-    with torch.autocast(x.device.type):
+    with torch.autocast(x.device.type, torch.bfloat16 if accel.supports(torch.bfloat16) else torch.float16):
         return "float32" if ops[op]().dtype is torch.float32 else "16 bits"
 
 

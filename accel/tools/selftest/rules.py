@@ -37,7 +37,7 @@ class Rule(NamedTuple):
         """What the probe must see on this process's card, or None if it does not apply."""
         if not self.when(backend):
             return None
-        declaration = backend.limit(self.limit)
+        declaration = backend.find_limit(self.limit)
         if self.control:
             return self.normal if declaration else None
         if isinstance(declaration, Refused):
@@ -52,16 +52,12 @@ def _declares(limit: Limit) -> Callable[[Backend], object]:
 
 
 def _lacks(limit: Limit) -> Callable[[Backend], object]:
-    return lambda backend: not backend.limit(limit)
+    return lambda backend: not backend.find_limit(limit)
 
 
 def _unless_caused_by(cause: Limit, rule: Rule) -> Rule:
     """For a probe that would also meet ``cause``. It then runs only if the backend says what it gives."""
-    return rule._replace(when=lambda backend: backend.limit(rule.limit) or not backend.limit(cause))
-
-
-def _is_lazy(backend: Backend) -> bool:
-    return backend.queues_work()
+    return rule._replace(when=lambda backend: backend.find_limit(rule.limit) or not backend.find_limit(cause))
 
 
 def _reduce(limit: Limit, op: str, dtype: torch.dtype) -> Rule:
@@ -83,12 +79,14 @@ def _autocast(limit: Limit, op: str, normal: str | None = "float32", altered: st
 
 _has_complex = _lacks(Limit.COMPLEX)
 _to_bfloat16 = partial(probes.autocast_dtype, torch.bfloat16)
+_AUTOCAST_DEFAULT = Rule(Limit.AUTOCAST_DEFAULT, "autocast_matmul", probes.autocast_dtype, "float16", "bfloat16")
+_AUTOCAST_BFLOAT16 = Rule(Limit.AUTOCAST_BFLOAT16, "autocast_bfloat16", _to_bfloat16, "bfloat16", "float32")
 _SECOND_RANK = "WORLD_SIZE=2 RANK=1 LOCAL_RANK=1"
 _WIDTHS = ("64 bits", "32 bits")
 
 RULES = (
     Rule(Limit.HOST_OPERAND, "host_operand", probes.host_operand, None),
-    Rule(Limit.HOST_OPERAND, "lazy_host_operand", probes.host_operand, None, when=_is_lazy),
+    Rule(Limit.HOST_OPERAND, "lazy_host_operand", probes.host_operand, None, when=lambda card: card.queues_work()),
     Rule(Limit.HOST_OPERAND, "host_scalar_and_index", probes.host_scalar_and_index, control=True),
     Rule(Limit.NUMPY, "numpy", probes.numpy, None),
     Rule(Limit.SECOND_INDEX, "second_index", probes.second_index, None),
@@ -112,12 +110,10 @@ RULES = (
     Rule(Limit.BFLOAT16, "bfloat16", partial(probes.compute_in, torch.bfloat16)),
     Rule(Limit.COMPLEX, "complex64", partial(probes.allocate, torch.complex64)),
     Rule(Limit.INT64, "int64_width", probes.int64_width, *_WIDTHS),
-    Rule(Limit.INT64_COPY, "int64_copy", probes.int64_copy, *_WIDTHS),
+    _unless_caused_by(Limit.INT64, Rule(Limit.INT64_COPY, "int64_copy", probes.int64_copy, *_WIDTHS)),
     Rule(Limit.SATURATION, "overflow", probes.overflow, None, "finite"),
-    Rule(Limit.AUTOCAST_DEFAULT, "autocast_matmul", probes.autocast_dtype, "float16", "bfloat16"),
-    _unless_caused_by(
-        Limit.BFLOAT16, Rule(Limit.AUTOCAST_BFLOAT16, "autocast_bfloat16", _to_bfloat16, "bfloat16", "float32")
-    ),
+    _unless_caused_by(Limit.FLOAT16, _AUTOCAST_DEFAULT),
+    _unless_caused_by(Limit.BFLOAT16, _AUTOCAST_BFLOAT16),
     _autocast(Limit.AUTOCAST_SOFTMAX, "softmax"),
     _autocast(Limit.AUTOCAST_EXP, "exp"),
     _autocast(Limit.AUTOCAST_NORM, "layer_norm"),
@@ -155,7 +151,7 @@ RULES = (
     _reduce(Limit.REDUCE_AVG_INTEGERS, "AVG", torch.int32)._replace(normal=None),
     _reduce(Limit.REDUCE_PREMUL_SUM, "PREMUL_SUM", torch.float32)._replace(normal=None),
     _reduce(Limit.REDUCE_BITWISE, "BOR", torch.uint8),
-    _reduce(Limit.REDUCE_BITWISE, "BOR", torch.int32),
+    _unless_caused_by(Limit.REDUCE_INT32, _reduce(Limit.REDUCE_BITWISE, "BOR", torch.int32)),
     _reduce(Limit.REDUCE_INT16, "SUM", torch.int16)._replace(when=_declares(Limit.REDUCE_INT16)),
     _reduce_wide(Limit.REDUCE_INT32, "reduce_large_int32", torch.int32),
     _reduce_wide(Limit.REDUCE_INT64, "reduce_large_int64", torch.int64),

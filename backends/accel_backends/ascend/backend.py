@@ -74,9 +74,11 @@ class Ascend(Backend):
         # Older chips saturate instead of making inf, which only this class can detect.
         return self.module.amp.GradScaler(**options)
 
-    def compile_backend(self) -> str:
+    def compile_backend(self) -> str | None:
         from importlib.metadata import PackageNotFoundError, version
 
+        if (compiler := super().compile_backend()) != "inductor":
+            return compiler
         try:
             version("triton-ascend")
         except PackageNotFoundError:
@@ -103,7 +105,7 @@ class Ascend(Backend):
         import torch
 
         if dtype is torch.int64:
-            return not self.limit(Limit.REDUCE_INT64)
+            return not self.find_limit(Limit.REDUCE_INT64)
         return super().reduces_exactly(dtype)
 
     def make_deterministic(self) -> None:

@@ -8,7 +8,13 @@ from accel_backends.limits import Limit, Limits, Refused, Silent, Unsupported
 from accel_backends.torch_limits import TORCH_LIMITS
 
 # The names are those of csrc/core/npu/NpuVariables.cpp. A bare "910B" is a 910A: the next generation adds a digit.
-CHIPS = {"ascend910a": "Ascend910(Pro|Premium)?[AB]", "ascend310": "Ascend310.*", "ascend950": "Ascend950.*"}
+CHIPS = {
+    "ascend910a": "Ascend910(Pro|Premium)?[AB]",
+    "ascend910b": r"Ascend910B\d.*",
+    "ascend910_93": "Ascend910_93.*",
+    "ascend310": "Ascend310.*",
+    "ascend950": "Ascend950.*",
+}
 
 _910A = ("ascend910a",)
 _NO_BFLOAT16 = ("ascend910a", "ascend310")

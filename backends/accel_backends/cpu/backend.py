@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -55,6 +56,10 @@ class Cpu(Backend):
         resident = _kilobytes("VmRSS") or peak
         total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         return {"allocated": resident, "peak": max(peak, resident), "reserved": resident, "total": total}
+
+    def reset_peak_memory(self) -> None:
+        with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as control:
+            control.write("5")  # Linux's request to reset the peak resident size.
 
     def supports(self, dtype: torch.dtype) -> bool:
         import torch

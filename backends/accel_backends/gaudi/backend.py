@@ -79,12 +79,15 @@ class Gaudi(Backend):
             return override.lower() not in ("1", "true") if override else self._lazy
         return {"lazy": self._lazy, "eager": not self._lazy}[mode]
 
-    def chip(self) -> str | None:
+    def identify_chip(self) -> str | None:
         experimental = self._submodule("utils.experimental")  # Unlike the device's name, this takes no card.
-        first_generation = getattr(experimental.synDeviceType, "synDeviceGaudi", None)
-        return "gaudi1" if experimental._get_device_type() == first_generation else None
+        found = experimental._get_device_type()
+        for chip, product in CHIPS.items():
+            if found == getattr(experimental.synDeviceType, f"synDevice{product.capitalize()}", None):
+                return chip
+        return None
 
-    def probes(self) -> Mapping[Limit, Callable[[], str | None]]:
+    def selftest_probes(self) -> Mapping[Limit, Callable[[], str | None]]:
         from accel_backends.gaudi import probes
 
         return probes.for_mode(self._lazy)
@@ -133,7 +136,7 @@ class Gaudi(Backend):
         import torch
 
         if dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
-            return not self.limit(Limit.FLOAT8)
+            return not self.find_limit(Limit.FLOAT8)
         return super().supports(dtype)
 
     def grad_scaler(self, **options: Any) -> Any:
@@ -148,9 +151,6 @@ class Gaudi(Backend):
     def mark_step(self) -> None:
         if self._lazy:
             self._submodule("core").mark_step()
-
-    def compile_backend(self) -> str | None:
-        return None if self._lazy else self.compiler  # Lazy mode compiles graphs by itself and refuses dynamo.
 
     def get_rng_state(self, device: torch.device) -> torch.Tensor:
         return self.module.get_rng_state(0)

@@ -7,7 +7,7 @@ The "32-bit integer" mode is lazy mode's default, which ``PT_ENABLE_INT64_SUPPOR
 from accel_backends.limits import Limit, Limits, Refused, Silent, Unsupported
 from accel_backends.torch_limits import TORCH_LIMITS
 
-CHIPS = {"gaudi1": "GAUDI"}
+CHIPS = {"gaudi1": "GAUDI", "gaudi2": "GAUDI2", "gaudi3": "GAUDI3"}
 
 _GAUDI1 = ("gaudi1",)
 _LAZY = ("lazy",)

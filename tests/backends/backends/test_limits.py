@@ -1,6 +1,9 @@
 """Limits are data: each has a source and a probe, holds where it is declared to, and is in the docs."""
 
+import json
+import re
 import runpy
+import sys
 import warnings
 
 import pytest
@@ -11,7 +14,7 @@ import accel
 from accel.tools.selftest import results, rules
 from accel_backends import Backend, Limit, Refused, Silent, registry
 from accel_sim.core import discovery, kinds
-from support import ROOT, install, python
+from support import ROOT, install, python, run
 
 BUILT_IN = [kind() for kind in registry.BUILT_IN]
 
@@ -24,7 +27,7 @@ class Card(Backend):
         self.limits = {Limit.COMPLEX: declaration}
         self._release, self._product, self._modes, self.opened = release, product, modes, False
 
-    def release(self):
+    def installed_release(self):
         return self._release
 
     def in_mode(self, mode):
@@ -91,8 +94,8 @@ def test_a_limit_holds_from_its_first_release_up_to_its_fix(since, before, insta
 
 @pytest.mark.parametrize("release", [None, "unknown"])
 def test_a_release_that_cannot_be_told_has_every_limit(release):
-    assert Card(Refused(before="1.24", source="s"), release).limit(Limit.COMPLEX)
-    assert Card(Refused(since="1.24", source="s"), release).limit(Limit.COMPLEX)
+    assert Card(Refused(before="1.24", source="s"), release).find_limit(Limit.COMPLEX)
+    assert Card(Refused(since="1.24", source="s"), release).find_limit(Limit.COMPLEX)
 
 
 @pytest.mark.parametrize(
@@ -108,12 +111,12 @@ def test_a_release_that_cannot_be_told_has_every_limit(release):
 def test_only_the_exact_question_asks_for_the_chip(where, product, holds):
     card = Card(Refused(source="s", **where), product=product)
     assert card.may_have(Limit.COMPLEX) and not card.opened
-    assert bool(card.limit(Limit.COMPLEX)) == holds
+    assert bool(card.find_limit(Limit.COMPLEX)) == holds
 
 
 def test_the_first_declaration_that_holds_counts():
     both = Refused(modes=("lazy", "narrow"), source="s"), Silent("rounded", modes=("narrow",), source="s")
-    found = [Card(both, modes=modes).limit(Limit.COMPLEX) for modes in (["lazy", "narrow"], ["narrow"], ["lazy"])]
+    found = [Card(both, modes=modes).find_limit(Limit.COMPLEX) for modes in (["lazy", "narrow"], ["narrow"], ["lazy"])]
     assert found == [*both, None]
 
 
@@ -160,3 +163,29 @@ def test_a_backend_and_its_simulator_name_the_same_limits(vendor):
 
 def test_the_simulator_knows_every_kind_of_limit():
     assert {*kinds.KINDS, *kinds.LEFT_OUT} == {limit.id for limit in Limit}
+
+
+@pytest.mark.parametrize("vendor", list(discovery.vendors()), ids=lambda vendor: vendor.device_type)
+def test_a_limit_can_name_each_simulated_chip(vendor):
+    (backend,) = [backend for backend in BUILT_IN if backend.name == vendor.device_type]
+    for name, chip in vendor.chips.items():
+        assert [key for key, pattern in backend.chips.items() if re.fullmatch(pattern, chip.product)] == [name]
+
+
+def test_a_plugin_from_before_limits_keeps_working(tmp_path):
+    plugin = """
+        from accel_backends.cpu import Cpu
+        print("Abacus SDK loaded")
+
+        class Abacus(Cpu):
+            name, chips, chip, limits, limit = "abacus", 4, "a1", {"memory": 3}, 3
+
+            def release(self):
+                raise SystemExit("gave the device back")
+    """
+    install(tmp_path, "abacus", {"abacus.py": plugin}, "[accel.backends]\nabacus = abacus:Abacus\n")
+    (tmp_path / "train.py").write_text("x = x.abacus()")
+    command = [sys.executable, "-m", "accel"]
+    assert json.loads(run([*command, "doctor", "--json"], PYTHONPATH=tmp_path).stdout)["backend"] == "abacus"
+    checked = run([*command, "check", "--output-format=json", tmp_path / "train.py"], check=False, PYTHONPATH=tmp_path)
+    assert [finding["message"] for finding in json.loads(checked.stdout)] == ["`.abacus()` works on abacus alone."]

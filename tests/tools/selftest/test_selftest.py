@@ -69,7 +69,7 @@ def assert_rules_hold(monkeypatch):
     assert {result.name for result in found if result.status != "as simulated"} <= NEEDS_A_CARD
     # A limit that holds here has been tried, here or in a process of its own.
     backend = accel.get_backend()
-    assert {rule.limit for rule, _ in rules.for_device(backend)} >= set(filter(backend.limit, Limit))
+    assert {rule.limit for rule, _ in rules.for_device(backend)} >= set(filter(backend.find_limit, Limit))
 
 
 @pytest.mark.accel(*SIMULATED, fresh=True)  # On Gaudi, importing transformers replaces torch.compile.
