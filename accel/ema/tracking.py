@@ -140,8 +140,9 @@ class Tracker:
         master = handle.checked_master() if self._master_weights else None
         live, old = master or handle.shard(), self.entries.get(name)
         if old is None:
-            device = self._device or live.values.device
-            averages = [live.values.to(device, copy=True).float() for _ in range(self._tracks)]
+            moved = live.values.to(self._device or live.values.device)
+            spare = int(moved is not live.values)  # Reuse a moved copy: temporaries would fragment the host's heap.
+            averages = [moved.to(torch.float32, copy=track >= spare) for track in range(self._tracks)]
         else:
             averages = _narrowed(name, old, handle, live)
         return Entry(handle, averages, live.start, live.groups, live.scheme, master is not None)

@@ -60,13 +60,16 @@ def _init_process_group(original: Function, /, *args: Any, **kwargs: Any) -> Non
 
 
 def _new_group(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """A vendor's wrapper may have an older signature than the function that it calls, which can then be used instead.
+
+    https://github.com/HabanaAI/gaudi-pytorch-bridge/blob/v1.19.0/python_packages/habana_frameworks/torch/core/torch_overwrites.py#L192
+    """
     given = by_name(original, args, kwargs)
     swapped = _swap_library(given)
     is_other = not swapped and (given.get("backend") or dist.group.WORLD in _not_for_nccl)
     given.pop("device_id", None)
     if given.keys() - _BASIC_GROUP_OPTIONS and backend.may_have(Limit.NEW_GROUP_OPTIONS):
-        # The vendor's wrapper has an older signature, and passes its arguments on to this. Dropping
-        # use_local_synchronization instead would leave the members waiting for ranks that never call.
+        # Dropping use_local_synchronization instead would leave the members waiting for ranks that never call.
         journal.record("new_group -> torch's own, which takes all its options")
         original = dist.distributed_c10d.new_group
     group = original(**given)
