@@ -156,7 +156,7 @@ def test_a_dtensor_draws_through_the_rng_context():
 @on_the_oldest
 def test_collectives_on_the_oldest_release():
     rank, device = accel.rank(), accel.get_device()
-    assert accel.get_backend().release() == "1.20.0"
+    assert accel.get_backend().installed_release() == "1.20.0"
     assert accel.all_reduce(2**40 + rank) == 2**41 + 1
     assert accel.all_reduce(torch.tensor([1.0 + rank], device=device), "mean").item() == 1.5
     assert accel.all_reduce(torch.tensor([2**24 + rank], device=device), "max").item() == 2**24 + 1

@@ -58,7 +58,7 @@ def signature(function, by_position=False):
 
 
 def release():
-    return tuple(map(int, (accel.get_backend().release() or "0").split(".")[:2]))
+    return tuple(map(int, (accel.get_backend().installed_release() or "0").split(".")[:2]))
 
 
 def real_names(vendor):
