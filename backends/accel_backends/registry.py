@@ -63,7 +63,8 @@ def _check_limits(backend: Backend) -> None:
     for limit in backend.limits:
         declarations = backend.declarations(limit)
         are_declarations = [isinstance(each, Declaration) for each in declarations]
-        if not isinstance(limit, Limit) and not any(are_declarations):
+        names_a_limit = isinstance(limit, Limit) or str(limit).upper().replace("-", "_") in Limit.__members__
+        if not names_a_limit and not any(are_declarations):
             continue  # A plugin may have had an attribute of this name before accel gave it a meaning.
         if not isinstance(limit, Limit) or not all(are_declarations):
             raise TypeError(f"limits must map each Limit to a Refused, Silent or Unsupported, but {limit!r} does not")
