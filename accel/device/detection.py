@@ -63,7 +63,7 @@ def detect(backends: list[Backend]) -> Detection:
 
 def probe(backend: Backend) -> Verdict:
     """Probe a backend that may be passed over. A package whose import is risky is tried in a child first."""
-    if backend.risky_import and backend.is_installed() and not backend.is_loaded():
+    if backend.risky_import and backend.is_installed() and not backend._is_loaded():
         from accel import children
 
         try:

@@ -64,6 +64,7 @@ def _examine(timeout: float, environment: dict[str, str]) -> tuple[dict[str, Any
         with children.start(f"{__name__}:_examine_in_child", environment=environment) as child:
             while isinstance(message := child.receive(timeout), dict):
                 found = message
+            child.close(timeout)  # Giving a card back can be slow, and being killed for that would read as a crash.
     except children.ChildLostError as error:
         return found, f"Python {'hung' if error.status is None else 'died'} ({error})"
     status = child.process.returncode

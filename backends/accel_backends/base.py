@@ -218,7 +218,7 @@ class Backend:
         root = self.package.partition(".")[0]
         return sys.modules.get(root) is not None or importlib.util.find_spec(root) is not None
 
-    def is_loaded(self) -> bool:
+    def _is_loaded(self) -> bool:
         """Returns whether the vendor's package has been imported."""
         return sys.modules.get(self.package or "") is not None
 

@@ -189,3 +189,9 @@ def test_doctor_reports_a_crash_at_exit_and_a_simulator_that_cannot_start(tmp_pa
     assert [problem["remedy"].split()[0] for problem in json.loads(output)["problems"]] == [
         "ACCEL_SIMULATE_DEVICES='many'"
     ]
+
+
+def test_doctor_waits_for_a_slow_exit(tmp_path):
+    slow = {"slow.py": "import atexit, time\ndef load(): atexit.register(time.sleep, 11)"}
+    install(tmp_path, "slow", slow, "[torch.backends]\nslow = slow:load\n")
+    assert "No problems found." in run(DOCTOR, PYTHONPATH=tmp_path).stdout

@@ -10,8 +10,7 @@ from typing import Any
 
 from accel import children
 from accel.children import Child, ChildLostError
-from accel.tools.selftest import results
-from accel.tools.selftest.results import FAILED, SKIPPED, Result, merge, unfinished
+from accel.tools.selftest.results import FAILED, SKIPPED, Result, merge, run, unfinished
 
 
 class Supervisor:
@@ -107,4 +106,4 @@ def _isolated(
         importlib.import_module(package)  # torch does not load every vendor's package by itself.
         return getattr(importlib.import_module(f"{__package__}.isolated"), function)(*place)
 
-    send(results.run(name, probe, expected))
+    send(run(name, probe, expected))

@@ -62,7 +62,7 @@ class Ascend(Backend):
         return super().judge_count(count)
 
     def cpu_obstacle(self) -> str | None:
-        if not self.is_loaded() or self.probe(requested=True).usable:
+        if not self._is_loaded() or self.probe(requested=True).usable:
             return None
         return (
             "torch_npu is loaded but has no usable card, and then optimizers, activation checkpointing and DataLoader "
