@@ -173,5 +173,7 @@ def compile(model: Any, **options: Any) -> Any:
 def full_precision(tensor: Any) -> AbstractContextManager[Any]:
     """For accel's own arithmetic on a tensor: Gaudi's autocast would lower even a product to bf16."""
     kind = tensor.device.type if isinstance(tensor, torch.Tensor) else ""
-    active = kind and torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    # torch 2.6 cannot trace is_autocast_available().
+    has_autocast = kind and (kind != "meta" if torch.compiler.is_compiling() else torch.amp.is_autocast_available(kind))
+    active = has_autocast and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if active else nullcontext()

@@ -98,7 +98,7 @@ def _checked(query: Any, key: Any, value: Any) -> list[Tensor]:
 
 def _attend(call: Attention, mask: Any) -> Tensor:
     if mask is not None:
-        call = call._replace(mask=bool_mask(mask, call.query, call.key))
+        call = call.replace(mask=bool_mask(mask, call.query, call.key))
     return route("attention", _reference, call.query if call.value.numel() else call.value, call)
 
 
@@ -106,7 +106,7 @@ def _read_and_attend(call: Attention, mask: Any, cu_seqlens: Any, position_ids: 
     """For arguments whose values the host may need."""
     if cu_seqlens is not None or position_ids is not None:
         documents = documents_of(cu_seqlens, position_ids, call.query)
-        call = call._replace(documents=documents if call.query.numel() else None)
+        call = call.replace(documents=documents if call.query.numel() else None)
     output = _attend(call, mask)
     forget_after_backward(output)
     return output

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +49,8 @@ class Documents:
         return max(stop - start for start, stop in pairwise([0, *self.ends]))
 
 
-class Attention(NamedTuple):
+@dataclass  # Not a NamedTuple, whose properties and _replace() torch 2.6 cannot compile.
+class Attention:
     """A query sees the keys that ``causal``, ``window``, ``mask`` and ``documents`` all allow.
 
     With any of those but ``mask``, there are as many keys as queries.
@@ -63,6 +65,10 @@ class Attention(NamedTuple):
     documents: Documents | None
     dropout: float
     scale: float
+
+    def replace(self, **changes: Any) -> Attention:
+        """A copy with other values in some fields. Never change a call itself."""
+        return Attention(**{**{name: getattr(self, name) for name in _FIELDS}, **changes})
 
     @property
     def groups(self) -> int:
@@ -87,6 +93,9 @@ class Attention(NamedTuple):
         for part in parts[1:]:
             visible = visible & part  # type: ignore[operator]
         return visible
+
+
+_FIELDS = tuple(Attention.__annotations__)
 
 
 def crop(mask: Tensor, rows: slice, queries: slice, keys: slice) -> Tensor:

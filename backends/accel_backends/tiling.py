@@ -30,7 +30,7 @@ def in_tiles(call: Attention, dense: Dense, size: int, *, always: bool = False) 
         return _tile(call, dense, slice(None), slice(None), call.query, call.key, call.value, call.mask)
     # Tensors go to a tile as arguments only. Any that it held on to, an outer checkpoint could not free.
     blank = call.query.new_empty((0, 0, length, 0))
-    rules = call._replace(query=blank, key=blank, value=blank, mask=None)
+    rules = call.replace(query=blank, key=blank, value=blank, mask=None)
     outputs = []
     for number, query in enumerate(call.query.split(size, 2)):
         start, stop = number * size, min((number + 1) * size, length)
@@ -47,7 +47,7 @@ def in_tiles(call: Attention, dense: Dense, size: int, *, always: bool = False) 
 
 def _tile(call: Attention, dense: Dense, queries: slice, keys: slice, *tensors: Any) -> Tensor:
     query, key, value, mask = tensors
-    visible = call._replace(mask=mask).visible(queries, keys)
+    visible = call.replace(mask=mask).visible(queries, keys)
     if visible is None or mask is None:  # Each token sees itself.
         return dense(Attention(query, key, value, False, None, visible, None, call.dropout, call.scale))
     # Kernels give NaN or arbitrary values for a query that sees nothing. So show it every key, and drop its result.

@@ -128,7 +128,7 @@ def _sdpa(call: Attention) -> Tensor:
 
 def _dense_sdpa(call: Attention) -> Tensor:
     if call.mask is not None:  # Left to itself, it would expand a broadcast mask over the heads as well.
-        call = call._replace(mask=_expand_mask(call, call.mask))
+        call = call.replace(mask=_expand_mask(call, call.mask))
     return sdpa(call, enable_gqa=call.groups > 1)
 
 

@@ -3,8 +3,9 @@
 import contextlib
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,8 @@ from accel.nn.routing import describe, widen
 from accel_backends.attention import repeat_heads
 
 
-class Options(NamedTuple):
+@dataclass  # Not a NamedTuple, whose properties and _replace() torch 2.6 cannot compile.
+class Options:
     """Each query has a key as its own, and sees from ``left`` keys before it to ``right`` after it. None is all."""
 
     left: int | None = None
@@ -30,6 +32,9 @@ class Options(NamedTuple):
     bias: Tensor | None = None
     wants_lse: bool = False
 
+    def replace(self, **changes: Any) -> "Options":
+        return Options(**{**{name: getattr(self, name) for name in _FIELDS}, **changes})
+
     @property
     def needs_scores(self) -> bool:
         return self.softcap > 0 or self.slopes is not None or self.bias is not None or self.wants_lse
@@ -38,6 +43,9 @@ class Options(NamedTuple):
     def is_plain(self) -> bool:
         """Whether ``accel.nn.attention`` needs no mask for as many queries as keys."""
         return not self.needs_scores and (self.right == 0 or (self.left is None and self.right is None))
+
+
+_FIELDS = tuple(Options.__annotations__)
 
 
 class Result(NamedTuple):
@@ -89,7 +97,7 @@ def attend_packed(
         slopes = options.slopes
         if slopes is not None and len(slopes) > 1:
             slopes = slopes[index : index + 1]
-        results.append(attend(queries, keys, values, options._replace(slopes=slopes)))
+        results.append(attend(queries, keys, values, options.replace(slopes=slopes)))
     padding = q.shape[1] - q_offsets[-1]
     output = F.pad(torch.cat([result.output for result in results], 1), (0, 0, 0, 0, 0, padding))
     sums = [result.lse for result in results if result.lse is not None]

@@ -168,13 +168,13 @@ def _options(
 
 def _fitted(options: Options, q: Tensor, batch: int, most_keys: int) -> Options:
     if options.right and options.right >= most_keys:  # The kernel drops such a bound, even with more queries than keys.
-        options = options._replace(right=None)
+        options = options.replace(right=None)
     if (slopes := options.slopes) is None:
         return options
     heads = q.shape[-2]
     if slopes.shape not in ((heads,), (batch, heads)):
         raise ArgumentError(f"alibi_slopes must be [{heads}] or [{batch}, {heads}], but is {describe(slopes)}.")
-    return options._replace(slopes=slopes.detach().reshape(-1, heads))
+    return options.replace(slopes=slopes.detach().reshape(-1, heads))
 
 
 def _packed(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, options: Options) -> Any:

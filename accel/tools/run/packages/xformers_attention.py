@@ -37,12 +37,12 @@ def memory_efficient_attention(
             f"groups before them. But they are {describe(query)}, {describe(key)} and {describe(value)}."
         )
     q, k, v = (each[:, :, None] if each.dim() == 3 else each.flatten(2, -2) for each in (query, key, value))
-    options = _options_of(attn_bias)._replace(dropout=float(p), scale=None if scale is None else float(scale))
+    options = _options_of(attn_bias).replace(dropout=float(p), scale=None if scale is None else float(scale))
     if options.bias is not None:
         shape = (len(q), *query.shape[2:-1], q.shape[1], k.shape[1])
         if options.bias.shape != shape or not options.bias.is_floating_point():
             raise ArgumentError(f"attn_bias must be floats of shape {list(shape)}, but is {describe(options.bias)}.")
-        options = options._replace(bias=options.bias.reshape(len(q), -1, *shape[-2:]))
+        options = options.replace(bias=options.bias.reshape(len(q), -1, *shape[-2:]))
     if isinstance(attn_bias, BlockDiagonalMask):
         q_offsets, k_offsets = attn_bias.q_seqinfo.seqstart_py, attn_bias.k_seqinfo.seqstart_py
         if (len(q), q.shape[1], k.shape[1]) != (1, q_offsets[-1], k_offsets[-1]):
@@ -82,11 +82,11 @@ class AttentionBias:
     def to(self, device: Any) -> "AttentionBias":
         moved = copy.copy(self)
         if self._options.bias is not None:
-            moved._options = self._options._replace(bias=self._options.bias.to(device))
+            moved._options = self._options.replace(bias=self._options.bias.to(device))
         return moved
 
     def materialize(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Any = "cpu") -> Tensor:
-        left, right, from_end = self._options[:3]
+        left, right, from_end = self._options.left, self._options.right, self._options.from_end
         dense = torch.full(tuple(shape[-2:]), -math.inf, device="cpu")
         for queries, keys in self._blocks(*shape[-2:]):
             block = dense[slice(*queries), slice(*keys)]
@@ -113,7 +113,7 @@ class LowerTriangularMask(AttentionBias):
 
 class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
     def __init__(self, bias: Tensor) -> None:
-        self._options = self._options._replace(bias=bias)
+        self._options = self._options.replace(bias=bias)
 
 
 class LowerTriangularFromBottomRightMask(AttentionBias):
