@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import hashlib
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,9 +11,9 @@ import torch
 from torch import nn
 
 from accel.device.binding import get_device
-from accel.distributed.communicator import Communicator
 from accel.errors import ShardingError
 from accel.sharding import masters
+from accel.sharding.gradients import GradientWatch
 from accel.sharding.internals import deepspeed_module, private
 
 
@@ -59,28 +57,25 @@ class AutocastInside:
             self._wanted = before
 
 
-class GradientWatch:
+def watch_gradients(engine: Any) -> GradientWatch:
     """ZeRO-1 and ZeRO-2 add up the ranks' gradients by position, even if those belong to different parameters."""
+    stage, is_plain = engine.zero_optimization_stage(), not engine.has_moe_layers and engine.mp_world_size == 1
+    return GradientWatch(
+        engine.module.parameters() if stage in (1, 2) and is_plain and engine.dp_world_size > 1 else (),
+        f"ZeRO-{stage}",
+        'Use "fsdp2", or "ddp" with options={"find_unused_parameters": True}.',
+        in_order=stage == 2,
+    )
 
-    def __init__(self, engine: Any) -> None:
-        self._stage, self._seen = engine.zero_optimization_stage(), list[int]()
-        is_plain = not engine.has_moe_layers and engine.mp_world_size == 1
-        self._comm = Communicator() if self._stage in (1, 2) and is_plain and engine.dp_world_size > 1 else None
-        for number, parameter in enumerate(engine.module.parameters()) if self._comm else ():
-            if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(functools.partial(self._note, number))
 
-    def _note(self, number: int, _: torch.Tensor) -> None:
-        self._seen.append(number)
+def overlooks_overflow(engine: Any) -> bool:
+    """Whether ZeRO would step on a gradient that is not finite, unless its ``check_overflow()`` is called first.
 
-    def require_same_on_all_ranks(self) -> None:
-        """Collective."""
-        seen, self._seen = self._seen if self._stage == 2 else sorted(set(self._seen)), []
-        if self._comm and len(set(self._comm.gather_bytes(hashlib.sha256(repr(seen).encode()).digest()))) > 1:
-            raise ShardingError(
-                f"The ranks' losses reached different parameters, whose gradients ZeRO-{self._stage} mixes up. "
-                'No weight was changed. Use "fsdp2", or "ddp" with options={"find_unused_parameters": True}.'
-            )
+    Older releases call that only in float16, but skip the update in any dtype once it has found something.
+    """
+    if hasattr(deepspeed_module("runtime.utils"), "is_invalid_grad_norm") or engine.fp16_enabled():
+        return False
+    return hasattr(engine.optimizer, "check_overflow") and not getattr(engine.optimizer, "check_grad_overflow", False)
 
 
 def set_counts(engine: Any, steps: int, skipped: int) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +24,35 @@ from accel_backends import Limit
 
 _WILL_REDUCE = "_accel_will_reduce"
 _SHARE_FOR_WHOLE_GRADIENTS = 0.05  # Of a card's memory.
+
+
+class GradientWatch:
+    """Finds out whether the ranks' losses reached different parameters, for an engine that would not notice."""
+
+    def __init__(self, parameters: Iterable[torch.Tensor], engine: str, remedy: str, in_order: bool) -> None:
+        self._engine, self._remedy, self._in_order, self._seen = engine, remedy, in_order, list[int]()
+        self._unwatched = list(enumerate(parameters))
+        self._comm = Communicator() if self._unwatched else None
+        self.watch_trainable()
+
+    def watch_trainable(self) -> None:
+        """A frozen parameter takes no hook, so call this again if some may have been unfrozen."""
+        for number, parameter in self._unwatched:
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(functools.partial(self._note, number))
+        self._unwatched = [each for each in self._unwatched if not each[1].requires_grad]
+
+    def _note(self, number: int, _: torch.Tensor) -> None:
+        self._seen.append(number)
+
+    def require_same_on_all_ranks(self) -> None:
+        """Collective."""
+        seen, self._seen = self._seen if self._in_order else sorted(set(self._seen)), []
+        if self._comm and len(set(self._comm.gather_bytes(hashlib.sha256(repr(seen).encode()).digest()))) > 1:
+            raise ShardingError(
+                f"The ranks' losses reached different parameters, whose gradients {self._engine} mixes up. "
+                f"No weight was changed. {self._remedy}"
+            )
 
 
 class Reductions:
@@ -48,6 +78,13 @@ class Reductions:
             # Otherwise, ranks that used different parameters would add up gradients that do not belong together.
             if ranks.world_size() > 1 and hasattr(module, "set_reduce_scatter_unused_params"):
                 module.set_reduce_scatter_unused_params(True, recurse=False)
+        mixes_up = not all(hasattr(module, "set_reduce_scatter_unused_params") for module in self._fsdp)
+        self.watch = GradientWatch(
+            parameters if mixes_up and ranks.world_size() > 1 else (),
+            f"the FSDP2 of torch {torch.__version__}",
+            'Upgrade torch, or use "ddp" with options={"find_unused_parameters": True}.',
+            in_order=True,
+        )
 
     @property
     def has_fixed_parameters(self) -> bool:

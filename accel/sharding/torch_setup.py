@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from accel.device.binding import get_device
-from accel.errors import ArgumentError
+from accel.errors import ArgumentError, DeviceError
 from accel.launch import ranks
 from accel.sharding.fsdp import is_dtensor
 from accel.sharding.internals import private
@@ -42,6 +42,11 @@ def _fix_buckets(ddp: nn.parallel.DistributedDataParallel) -> None:
     finally:
         del vars(ddp)["_run_ddp_forward"]
     ddp.zero_grad()
+
+
+def require_fsdp2() -> None:
+    if get_device().type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+        raise DeviceError(f'FSDP2 does not run on CPU in torch {torch.__version__}. Upgrade torch, or use "zero3".')
 
 
 def shard_with_fsdp2(model: nn.Module, dtype: torch.dtype, blocks: Blocks | None, options: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from torch import nn
 
 from accel.device.binding import get_device
 from accel.errors import ArgumentError, require_extra
+from accel.sharding.internals import deepspeed_module
 from accel.sharding.optimizer_state import is_elementwise
 from accel.sharding.zero import is_partitioned
 
@@ -58,7 +60,20 @@ def make_config(
     if "train_batch_size" not in options:
         config["train_micro_batch_size_per_gpu"] = 1  # DeepSpeed demands one, for the rates that it reports.
     _merge(config, options)
+    if stage == 3:
+        _refuse_faulty_fetch(config["zero_optimization"])
     return config
+
+
+def _refuse_faulty_fetch(zero: Mapping[str, Any]) -> None:
+    """DeepSpeed 0.16.0 and 0.17.6 have this fault, and 0.20.4 does not. For those between, only the source tells."""
+    if zero.get("stage3_use_all_reduce_for_fetch_params") or zero.get("use_all_reduce_for_fetch_params"):
+        source = inspect.getsource(deepspeed_module("runtime.zero.partition_parameters"))
+        if "start_param += param.ds_numel\n" in source:
+            raise ArgumentError(
+                "With stage3_use_all_reduce_for_fetch_params, this DeepSpeed adds the padding of one parameter, which "
+                "is uninitialised memory, to the next. Take it out of options, or upgrade DeepSpeed."
+            )
 
 
 def _merge(config: dict[str, Any], options: Mapping[str, Any], prefix: str = "") -> None:

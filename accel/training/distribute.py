@@ -65,7 +65,7 @@ def distribute(
         ArgumentError: An argument is invalid or contradicts ``options``, the ranks built different models, a tensor
             from the meta device got no values, or ZeRO cannot run this optimizer.
         MissingExtraError: ZeRO was asked for, and DeepSpeed is not installed.
-        DeviceError: The device lacks ``dtype``.
+        DeviceError: The device lacks ``dtype``, or this torch has no FSDP2 for it.
     """
     require_choice("strategy", strategy, ("ddp", "fsdp2", *_ZERO_STAGES))
     check_settings(Settings(dtype, accumulate, clip, skip_nonfinite, reduce_every_pass))
@@ -81,6 +81,8 @@ def distribute(
         dtype = training_dtype(dtype or getattr(options.get("mp_policy"), "param_dtype", None))
         if stage:
             zero_setup.import_deepspeed()
+        elif strategy == "fsdp2":
+            torch_setup.require_fsdp2()
         model = building.build(make_model)
         unset = building.give_memory(model, dtype if stage else torch.float32)
         if not stage or dtype is torch.float32:

@@ -69,6 +69,7 @@ class TorchEngine:
         self._reductions.prepare_pass(is_last)
 
     def backward(self, loss: torch.Tensor, is_first: bool, is_last: bool) -> None:
+        self._reductions.watch.watch_trainable()
         if is_last:
             self._reductions.require_reduction()
         if self._saturates and is_first:
@@ -78,6 +79,7 @@ class TorchEngine:
 
     def update(self) -> bool:
         """Clip and step, unless the gradients are not finite. Returns whether it stepped."""
+        self._reductions.watch.require_same_on_all_ranks()
         is_finite = True
         if self._may_skip or self._clip:
             is_finite = self._unscale_and_clip()
@@ -140,11 +142,12 @@ class DeepSpeedEngine:
         if self.dtype is torch.float16 and get_backend().find_limit(Limit.SATURATION):
             message = 'This card saturates in float16, so DeepSpeed cannot see an overflow. Prefer "ddp" or "fsdp2".'
             warnings.warn(message, AccelWarning, stacklevel=3)
-        self._autocast, self._watch = deepspeed_engine.AutocastInside(engine), deepspeed_engine.GradientWatch(engine)
+        self._autocast, self._watch = deepspeed_engine.AutocastInside(engine), deepspeed_engine.watch_gradients(engine)
         # In float32 and without ZeRO, the engine steps the bare optimizer and never looks at the gradients.
         self._must_check = (
             settings.skip_nonfinite and engine.optimizer is self.optimizer and self.dtype is torch.float32
         )
+        self._must_ask = settings.skip_nonfinite and deepspeed_engine.overlooks_overflow(engine)
         self.norm: torch.Tensor | float | None = None
 
     @contextlib.contextmanager
@@ -171,6 +174,8 @@ class DeepSpeedEngine:
             deepspeed_engine.count_skip(self._engine)
             self.norm = math.inf
             return False
+        if self._must_ask:
+            self._engine.optimizer.check_overflow()
         self._engine.step()
         stepped = bool(self._engine.was_step_applied())
         self.norm = self._engine.get_global_grad_norm() if stepped else math.inf

@@ -45,12 +45,27 @@ def skip_unless_deepspeed_has(*options):
         pytest.skip(f"this DeepSpeed has no {missing}")
 
 
+def skip_if_distribute_refuses(options):
+    try:
+        accel.distribute(
+            small_model,
+            lambda model: torch.optim.SGD(model.parameters()),
+            "zero3",
+            options={"zero_optimization": options},
+        )
+    except accel.ArgumentError as error:
+        assert "adds the padding" in str(error)
+        pytest.skip("this DeepSpeed adds one parameter's padding to the next")
+
+
 @three
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 def test_every_call_is_right(name, dtype, tolerance, shared_tmp_path):
     scheme, options = OPTIONS[name]
     skip_unless_deepspeed_has(*options)
+    if name == "zero3 all-reduce":
+        skip_if_distribute_refuses(options)
     assert_every_call_is_right(Training.of_small_model(scheme, dtype, **options), shared_tmp_path, tolerance)
 
 
@@ -77,7 +92,7 @@ def test_shards_that_do_not_add_up_are_refused():
     import deepspeed
 
     pair = [torch.distributed.new_group(ranks) for ranks in ([0, 1], [2, 3])][accel.rank() // 2]
-    with deepspeed.zero.Init(data_parallel_group=pair, dtype=torch.float32):
+    with deepspeed.zero.Init(data_parallel_group=pair, config_dict_or_path=zero_config()):
         model = small_model()
     assert_close(weights(model), small_model().state_dict(), 0)
     model[0].weight.ds_process_group = torch.distributed.group.WORLD  # What MiCS reports.

@@ -127,3 +127,10 @@ def test_mistakes_raise_on_every_rank():
         Run("zero3", options={"zero_optimization": {"stage": 2}})
     with pytest.raises(accel.ArgumentError, match="Adafactor may need their shapes"):
         Run("zero1", make_optimizer=lambda model: torch.optim.Adafactor(model.parameters()))
+
+
+@pytest.mark.accel("cpu")
+def test_fsdp2_is_refused_where_torch_cannot_run_it(monkeypatch):
+    monkeypatch.delattr(torch.cpu.Stream, "record_event", raising=False)  # As in torch 2.6.
+    with pytest.raises(accel.DeviceError, match="FSDP2 does not run on CPU"):
+        accel.distribute(Net, sgd, "fsdp2")

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import accel
-from engines import Training, assert_close, batch, reference_history, small_model, weights
+from engines import Training, assert_close, batch, reference_history, skip_unless_fsdp2_runs, small_model, weights
 from runs import STRATEGIES, Net, Run, reference
 from support import BACKENDS, CUDA
 
@@ -140,19 +140,21 @@ class Heads(nn.Module):
 
 
 def with_heads(strategy, **options):
+    if strategy == "fsdp2":
+        skip_unless_fsdp2_runs()
     return accel.distribute(Heads, lambda model: torch.optim.SGD(model.parameters(), 1.0), strategy, **options)
 
 
-@pytest.mark.accel("cpu", ranks=2)
+@pytest.mark.accel("cpu", "npu", ranks=2)
 @pytest.mark.parametrize("strategy", ["fsdp2", "zero1", "zero2"])
 def test_ranks_that_use_different_parameters_are_right_or_refused(strategy):
     model, stepper = with_heads(strategy)
-    if strategy != "fsdp2":
-        with pytest.raises(accel.ShardingError, match="reached different parameters"):
-            stepper.step(model(accel.rank()))
-    elif hasattr(model, "set_reduce_scatter_unused_params"):
+    if hasattr(model, "set_reduce_scatter_unused_params"):
         stepper.step(model(accel.rank()))
         assert [each.tolist() for each in weights(model).values()] == [[-0.5] * 2, [-0.5] * 2, [0] * 2]
+    else:
+        with pytest.raises(accel.ShardingError, match="reached different parameters"):
+            stepper.step(model(accel.rank()))
 
 
 @pytest.mark.accel("cpu", ranks=2)
