@@ -1,12 +1,13 @@
 """Giving transformers' decoder models accel's fused ops."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from accel.errors import ArgumentError
+from accel.errors import AccelWarning, ArgumentError
 from accel.hf import fused_attention, fused_layers
 from accel.sharding.wrappers import plain_modules, strip_wrappers
 
@@ -75,6 +76,12 @@ def fuse(model: nn.Module) -> FuseReport:
         if obstacle is None:
             module.config._attn_implementation = fused_attention.NAME
         note(name, "attention", obstacle)
+    if not fused_attention.IS_AVAILABLE and attentions:  # The report may go unread, and this changes results.
+        message = (
+            "fuse() leaves attention as it is before transformers 4.53, so position_ids do not keep packed documents "
+            "apart. Upgrade transformers, or give packed rows their attention_mask."
+        )
+        warnings.warn(message, AccelWarning, stacklevel=2)
     for name, module, role in layers:
         note(name, _OPS[role], _replace(module, role))
     return FuseReport(dict(replaced), dict(left))
