@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from accel.tools.run import cards, journal
@@ -76,6 +77,14 @@ def _barrier(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     return original(**given)
 
 
+def _broadcast(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """In older torch, only NCCL takes a complex tensor. https://github.com/pytorch/pytorch/pull/121045"""
+    given = by_name(original, args, kwargs)
+    if isinstance(tensor := given.get("tensor"), torch.Tensor) and tensor.is_complex():
+        given["tensor"] = torch.view_as_real(tensor)
+    return original(**given)
+
+
 def _get_backend(original: Function, group: Any = None) -> str:
     name = original(group)
     stands_for_nccl = name == backend.collectives and (group or dist.group.WORLD) not in _not_for_nccl
@@ -96,6 +105,7 @@ def install() -> None:
         return
     replace(dist, "init_process_group", _init_process_group)
     replace(dist, "new_group", _new_group)
+    replace(dist, "broadcast", _broadcast)
     replace(dist, "get_backend", _get_backend)
     replace(dist, "is_nccl_available", lambda original: called_by_user() or original())
     replace(dist.device_mesh, "init_device_mesh", _device_mesh)

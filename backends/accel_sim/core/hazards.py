@@ -76,7 +76,8 @@ def _package(frame: FrameType) -> str:
 
 def is_user_frame(frame: FrameType) -> bool:
     path = frame.f_code.co_filename
-    installed = path.startswith((*_INSTALLED, "<frozen")) or "site-packages" in path or "dist-packages" in path
+    generated = ("<frozen", "<__array_function__")  # The second is NumPy's, before 1.25.
+    installed = path.startswith((*_INSTALLED, *generated)) or "site-packages" in path or "dist-packages" in path
     return not installed and _package(frame) not in (*pass_through, *_ACCEL)
 
 

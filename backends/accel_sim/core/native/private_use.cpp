@@ -2,6 +2,10 @@
 #define SIM_DEVICE PrivateUse1
 
 #include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <torch/version.h>
+#if TORCH_VERSION_MINOR < 7
+#include <ATen/core/GeneratorForPrivateuseone.h>
+#endif
 
 #include "simulator.h"
 
@@ -13,6 +17,12 @@ struct Hooks final : CommonHooks<at::PrivateUse1HooksInterface> {
   }
 };
 
-void claim_device() { at::RegisterPrivateUse1HooksInterface(new Hooks); }
+void claim_device() {
+  static auto* hooks = new Hooks;
+  at::RegisterPrivateUse1HooksInterface(hooks);
+#if TORCH_VERSION_MINOR < 7  // torch.Generator(device) does not ask the hooks yet.
+  at::_GeneratorRegister([](c10::DeviceIndex index) { return hooks->getNewGenerator(index); });
+#endif
+}
 
 }  // namespace sim
