@@ -67,6 +67,16 @@ def _imports_left_out_of_collections(_without_deepspeeds_inference_kernel):
         gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def _torchs_own_linear():
+    """zero.Init replaces it for good. DeepSpeed 0.16's fails on a frozen weight, and under the CPU's autocast."""
+    functional = sys.modules.get("torch.nn.functional")
+    linear = functional and functional.linear
+    yield
+    if functional:
+        functional.linear = linear
+
+
 @pytest.fixture
 def deepspeed_forgotten():
     """The Trainer and the pipeline engine leave their settings in globals, where later tests would find them."""

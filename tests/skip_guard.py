@@ -35,6 +35,8 @@ def expected_skips(config):
         # Releases before those that CI installs. Any other feature that a newer release drops is not expected.
         r"simulating (Gaudi|CUDA) needs torch 2\.9": is_older("torch", "2.9"),
         r"this torch has no |FSDP2 does not run on CPU|gloo cannot average": old_torch,
+        r"could not import 'torch\.nn\.attention\.varlen'": old_torch,
+        r"import-linter needs Python 3\.11": sys.version_info < (3, 11),
         r"this DeepSpeed |could not import 'deepspeed\.": old_deepspeed,
         r"module 'transformers' has __version__": is_older("transformers", "5"),
         r"GPT-2 takes no 4-D mask": is_older("transformers", "4.52"),

@@ -1,6 +1,7 @@
 """`make lint` enforces the layers. Each rule is broken here in a copy of the source, to show that it can fail."""
 
 import shutil
+import sys
 
 import pytest
 
@@ -38,6 +39,7 @@ def copy(tmp_path):
     return tmp_path
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="import-linter needs Python 3.11")
 def test_import_linter_reports_each_violation_under_its_contract(copy):
     for folder in ("accel", "backends"):
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))

@@ -5,8 +5,9 @@ import sys
 import pytest
 
 import accel
+from engines import skip_unless_fsdp2_runs
 from runs import STRATEGIES
-from support import CUDA, ROOT, cached_for_the_run, run
+from support import CUDA, ROOT, cached_for_the_run, run, skip_unless_torch_can_simulate
 
 PATH = ROOT / "examples" / "train_llama.py"
 SCRIPT = [str(PATH), "--steps=4", "--batch-size=4", "--log-every=1"]
@@ -29,6 +30,8 @@ def check_losses(monkeypatch, capsys, tolerance, *arguments):
 @pytest.mark.accel("cpu", ranks=2)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_every_strategy_has_the_losses_of_one_process(strategy, monkeypatch, capsys):
+    if strategy == "fsdp2":
+        skip_unless_fsdp2_runs()
     check_losses(monkeypatch, capsys, 1e-4, f"--strategy={strategy}")
 
 
@@ -40,6 +43,7 @@ def test_so_has_every_card(strategy, monkeypatch, capsys):
 
 
 def test_a_run_moves_from_gaudi_under_zero3_to_ascend_under_fsdp2():
+    skip_unless_torch_can_simulate("hpu")
     output = run([sys.executable, ROOT / "examples" / "move_a_run.py", "--batch-size=6", "--accumulate=1"]).stdout
     rows = re.findall(r"(\d+) +(\d\.\d+) +(\d\.\d+)  (\d x simulated \w+)", output)
     assert [(int(row[0]), row[3][0]) for row in rows] == [(2, "2"), (4, "2"), (6, "2"), (8, "3"), (10, "3"), (12, "3")]

@@ -225,8 +225,8 @@ def test_simulated_tests_are_skipped_beside_a_real_stack(tmp_path):
 def test_this_suites_unmarked_tests_stay_on_the_cpu_of_a_machine_with_a_card(tmp_path):
     test = "import accel, torch\ndef test_it(): assert torch.npu.is_available() and accel.get_device().type == 'cpu'"
     project = install(tmp_path, "project", {"test_it.py": test})
-    plugins = ["-o", f"pythonpath={ROOT / 'tests'}", "-p", "conftest"]
-    result = run_pytest(project, *plugins, ACCEL_SIMULATE="npu", **{RUN_FOLDER_VARIABLE: None})
+    variables = {"PYTHONPATH": ROOT / "tests", "ACCEL_SIMULATE": "npu", RUN_FOLDER_VARIABLE: None}
+    result = run_pytest(project, "-p", "conftest", **variables)
     assert "1 passed" in result.stdout, result.stdout + result.stderr
 
 

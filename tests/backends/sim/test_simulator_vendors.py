@@ -10,6 +10,7 @@ from accel_sim.config import chip_names, find_setup
 from accel_sim.core.kinds import KINDS, LEFT_OUT, STAND_IN_KINDS
 from accel_sim.core.vendor import Refused, Silent
 from accel_sim.vendors import ascend, gaudi
+from skip_guard import is_older
 from support import ROOT, forked_jobs, free_port, install, python, skip_unless_torch_can_simulate
 
 # A whole vendor. Its entry point is all that accel_sim sees of it.
@@ -108,7 +109,11 @@ def test_the_simulator_knows_the_ids_of_the_backends_and_no_others():
 
 
 def test_a_limit_that_the_table_lacks_works(seen):
-    assert seen["none"] == dict.fromkeys(PROBED, "works")
+    outcomes = dict(seen["none"])
+    if is_older("torch", "2.7"):  # torch itself refuses this one.
+        assert "must be a cuda device" in outcomes["group-device-id"]
+        outcomes["group-device-id"] = "works"
+    assert outcomes == dict.fromkeys(PROBED, "works")
 
 
 def test_one_line_refuses_any_kind_with_the_vendors_error_and_words(seen):

@@ -7,6 +7,7 @@ from test_check_command import check, findings
 from test_check_fix import DEVICE, HEAD, NAME, fixed
 
 import accel
+from skip_guard import is_older
 
 # Each is written for CUDA, and sets `out`. `layer` and `x` are on the host.
 IDIOMS = {
@@ -235,6 +236,8 @@ REWRITTEN = {
 
 @pytest.mark.parametrize(("old", "new"), REWRITTEN.items(), ids=range(len(REWRITTEN)))
 def test_what_is_written(tmp_path, old, new):
+    if "set_force_sum" in new and is_older("torch", "2.8"):  # That method does not exist yet.
+        new = old
     assert fixed(tmp_path, f"{HEAD}{old}\n") == f"{HEAD}{new}\n"
 
 

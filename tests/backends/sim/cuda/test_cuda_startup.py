@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import accel
-from support import install, python, run
+from support import install, python, run, skip_unless_torch_can_simulate
 
 ACCEL = [sys.executable, "-m", "accel"]
 DRIVERS = ("libcuda.so.1", "libnvidia-ml.so.1")
@@ -101,6 +101,7 @@ def test_a_v100_emulates_bfloat16_and_has_no_flash_attention_or_float8():
 
 
 def test_accel_run_simulates_the_chip_that_it_is_given(tmp_path):
+    skip_unless_torch_can_simulate("a100")
     script = tmp_path / "train.py"
     script.write_text("import torch; print(torch.ones(1).cuda(1).device, torch.cuda.get_device_capability())")
     assert run([*ACCEL, "run", "--simulate", "a100", script], CUDA_VISIBLE_DEVICES=None).stdout == "cuda:1 (8, 0)\n"
