@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 import accel
-from accel.cli import check, doctor, run, selftest
+from accel.cli import check, doctor, preflight, run, selftest
 from accel.errors import AccelError
 
-_COMMANDS = {"check": check, "run": run, "doctor": doctor, "selftest": selftest}
+_COMMANDS = {"check": check, "run": run, "preflight": preflight, "doctor": doctor, "selftest": selftest}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

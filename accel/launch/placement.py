@@ -1,6 +1,7 @@
 """What the launcher's environment variables say about this process's place in the job."""
 
 import os
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from accel.errors import ArgumentError
@@ -48,6 +49,15 @@ _LAUNCHERS = {
 }
 # Launchers that set RANK and its kind, and can be told by a variable of their own.
 _MARKERS = {"TORCHELASTIC_RUN_ID": "torchrun", "CROSS_RANK": "DeepSpeed"}
+_OF_A_JOB = (
+    *("ACCEL_BACKEND", "DS_ACCELERATOR", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"),
+    *("CROSS_RANK", "MASTER_", "TORCHELASTIC_", "SLURM_", "OMPI_COMM_", "PMI_", "PMIX_", "PALS_"),
+)
+
+
+def without_outer_job(variables: Mapping[str, str]) -> dict[str, str]:
+    """For a process that starts a job of its own, with its own ranks and backend."""
+    return {name: value for name, value in variables.items() if not name.startswith(_OF_A_JOB)}
 
 
 def read_placement() -> Placement:

@@ -8,30 +8,12 @@ from collections.abc import Callable
 
 import accel
 from accel import children
+from accel.launch.placement import without_outer_job
 from accel_hooks.pytest_plugin import REAL_BACKENDS
 from accel_sim.config import Setup, find_setup, process_variables, why_cannot_simulate
 
 _COUNT_SECONDS = 300
-# An outer job's or backend's settings must not leak into the children.
-_OUTER = (
-    "ACCEL_BACKEND",
-    "DS_ACCELERATOR",
-    "RANK",
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "LOCAL_SIZE",
-    "CROSS_RANK",
-    "MASTER_",
-    "TORCHELASTIC_",
-    "SLURM_",
-    "OMPI_COMM_",
-    "PMI_",
-    "PMIX_",
-    "PALS_",
-    "PYTEST_XDIST_",
-    "PYTEST_ADDOPTS",
-)
+_OUTER = ("PYTEST_XDIST_", "PYTEST_ADDOPTS")
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -62,7 +44,7 @@ class Target:
 
     def environment(self, rank: int, port: int) -> dict[str, str]:
         outer = (*_OUTER, *process_variables())
-        variables = {name: value for name, value in os.environ.items() if not name.startswith(outer)}
+        variables = {name: value for name, value in without_outer_job(os.environ).items() if not name.startswith(outer)}
         variables.update(ACCEL_BACKEND=self._setup.device_type, ACCEL_SIMULATE=self._simulated_chip)
         variables.update(self._setup.variables)
         if self._simulated_chip:  # The outer mask is about the machine's real cards.

@@ -10,7 +10,16 @@ from accel_sim.core import discovery
 from accel_sim.core.config import is_strict, real_stack, release_text
 from accel_sim.core.discovery import chip_names
 
-__all__ = ["Setup", "chip_names", "find_setup", "is_strict", "process_variables", "real_stack", "why_cannot_simulate"]
+__all__ = [
+    "Setup",
+    "chip_names",
+    "default_chips",
+    "find_setup",
+    "is_strict",
+    "process_variables",
+    "real_stack",
+    "why_cannot_simulate",
+]
 
 
 class Setup(NamedTuple):
@@ -29,6 +38,11 @@ def find_setup(name: str) -> Setup | None:
                 if name == (f"{chip}-{suffix}" if suffix else chip):
                     return Setup(chip, vendor.device_type, dict(vendor.variants.get(suffix, {})), vendor.mask_variable)
     return None
+
+
+def default_chips() -> list[str]:
+    """Each vendor's usual chip."""
+    return [next(iter(vendor.chips)) for vendor in discovery.vendors()]
 
 
 @functools.cache

@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> NoReturn:
         raise ArgumentError("Name what to run: accel run train.py, or accel run -m package.module.")
     command = _command(words, options.module, options.nproc)
     environment = {**os.environ, **_variables(options)}
-    _ensure_hook(environment)
+    ensure_hook(environment)
     if not options.module:
         _mention_own_accel(words[0])
     for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and a shell script would inherit that.
@@ -46,7 +46,7 @@ def _python() -> list[str]:
     return [sys.executable, *subprocess._args_from_interpreter_flags()]  # type: ignore[attr-defined]
 
 
-def _ensure_hook(environment: dict[str, str]) -> None:
+def ensure_hook(environment: dict[str, str]) -> None:
     """Python reads .pth files in site-packages, but not in a folder that is merely on its path."""
     folders = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
     if not sys.flags.no_site and any(os.path.isfile(os.path.join(folder, _HOOK)) for folder in folders):

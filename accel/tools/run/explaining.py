@@ -37,8 +37,8 @@ def install() -> None:
     def explain(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         previous(kind, error, trace)
         with contextlib.suppress(Exception):  # The script's own error matters more.
-            if advice := _advice(error):
-                print(f"accel run: {_place(error)}{advice}", file=sys.stderr)
+            if remedy := advice(error):
+                print(f"accel run: {_place(error)}{remedy}", file=sys.stderr)
 
     sys.excepthook = explain
 
@@ -53,7 +53,7 @@ def _place(error: BaseException) -> str:
     return lines[-1] if lines and "Traceback (most recent call last)" not in str(error) else ""
 
 
-def _advice(error: BaseException) -> str | None:
+def advice(error: BaseException) -> str | None:
     if isinstance(error, AccelError):
         return None
     text = f"{type(error).__name__}: {error}"

@@ -6,6 +6,7 @@ force, and reaches DDP's reducer and the functional collectives as well.
 
 from __future__ import annotations
 
+import functools
 import socket
 import threading
 import weakref
@@ -39,7 +40,7 @@ _DTYPE_LIMITS = {
 _WIDENED_FOR_GLOO = {torch.bool: torch.int32, torch.int16: torch.int32}
 
 _library = torch.library.Library("c10d", "IMPL")
-_kernels: dict[str, Callable[..., Any]] = {}
+kernels: dict[str, Callable[..., Any]] = {}  # A rehearsal puts its own here.
 _connected: weakref.WeakSet[Any] = weakref.WeakSet()
 _machine: Machine
 
@@ -56,8 +57,12 @@ def register(machine: Machine) -> None:
 def register_kernels(machine: Machine, wrap: Callable[[Any], Any] = lambda kernel: kernel) -> None:
     global _machine
     _machine = machine
-    for op, kernel in _kernels.items():
-        _library.impl(op, wrap(kernel), machine.dispatch_key)
+    for op in kernels:
+        _library.impl(op, wrap(functools.partial(_run, op)), machine.dispatch_key)
+
+
+def _run(op: str, *arguments: Any) -> Any:
+    return kernels[op](*arguments)
 
 
 def _create(options: Any, vendor_options: Any) -> Any:
@@ -65,27 +70,27 @@ def _create(options: Any, vendor_options: Any) -> Any:
 
 
 def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    _kernels[function.__name__.removeprefix("c10d_")] = function
+    kernels[function.__name__.removeprefix("c10d_")] = function
     return function
 
 
-def _host(tensor: Tensor) -> Tensor:
+def host(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.is_cpu else torch.ops.accel_sim.host_view(tensor.detach())
 
 
-def _bytes(host: Tensor) -> Tensor:
-    return host.contiguous().as_strided((host.numel(),), (1,)).view(torch.uint8)
+def _bytes(view: Tensor) -> Tensor:
+    return view.contiguous().as_strided((view.numel(),), (1,)).view(torch.uint8)
 
 
 def _read(tensor: Tensor) -> Tensor:
-    return _bytes(_host(tensor))
+    return _bytes(host(tensor))
 
 
 def _work(future: torch.futures.Future[Any]) -> Any:
     return c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
 
 
-def _done(tensors: Sequence[Tensor]) -> Any:
+def done(tensors: Sequence[Tensor]) -> Any:
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(list(tensors))
     return _work(future)
@@ -103,6 +108,37 @@ def _require_alike(name: str, tensors: Sequence[Tensor]) -> None:
         raise RuntimeError(f"{name} needs tensors of one size and dtype.")
 
 
+def name_of(boxed_op: Any) -> str | None:
+    return None if boxed_op is None else dist.ReduceOp.RedOpType(torch.ops.accel_sim.reduce_op(boxed_op)).name
+
+
+def check(name: str, tensors: Sequence[Tensor], op: str | None) -> torch.dtype:
+    """Hold a collective against the vendor's limits. Returns the dtype that a reduction happens in."""
+    for tensor in tensors:
+        if tensor.is_cpu:
+            _machine.enforce("collective-host", f"{name} was given one on {tensor.device}")
+        if not tensor.is_contiguous():
+            _machine.enforce("collective-strides", f"{name} over {_machine.vendor.collectives}")
+    dtype = _check_reduction(name, op, tensors[0].dtype) if op else tensors[0].dtype
+    _machine.check_collective(name, tensors, op)
+    _machine.flush()
+    return dtype
+
+
+def _check_reduction(name: str, op: str, dtype: torch.dtype) -> torch.dtype:
+    if op in _OP_LIMITS:
+        _machine.enforce(_OP_LIMITS[op], op)
+    limit = _DTYPE_LIMITS.get(dtype, "")
+    is_silent = isinstance(_machine.rules.get(limit), Silent)
+    already_narrowed = dtype is torch.float64 and _machine.has("float64")  # That was a hazard of its own.
+    if not (is_silent and already_narrowed):
+        _machine.enforce(limit, f"{name} of {dtype}" if is_silent else str(dtype))
+    if op == "AVG" and not (dtype.is_floating_point or dtype.is_complex):
+        _machine.enforce("reduce-avg-integers", str(dtype))
+    dtype = torch.float32 if is_silent else _machine.reduction_dtype(dtype)
+    return _WIDENED_FOR_GLOO.get(dtype, dtype)
+
+
 class _Call:
     """One collective, checked. It runs to its end at once, which is one of the orders that async calls may take."""
 
@@ -110,35 +146,12 @@ class _Call:
         process_group = dist.ProcessGroup.unbox(group)
         self.gloo: Any = process_group._get_backend(torch.device(_machine.device_type))
         self.rank, self.size = self.gloo.rank(), self.gloo.size()
-        self._boxed_op = op
-        self._op = None if op is None else dist.ReduceOp.RedOpType(torch.ops.accel_sim.reduce_op(op)).name
+        self._boxed_op, self._op = op, name_of(op)
         self._copies: list[tuple[Tensor, Tensor]] = []
-        for tensor in tensors:
-            if tensor.is_cpu:
-                _machine.enforce("collective-host", f"{name} was given one on {tensor.device}")
-            if not tensor.is_contiguous():
-                _machine.enforce("collective-strides", f"{name} over {_machine.vendor.collectives}")
-        if self._op:
-            self._dtype = self._check_reduction(name, self._op, tensors[0].dtype)
-        _machine.check_collective(name, tensors, self._op)
-        _machine.flush()
+        self._dtype = check(name, tensors, self._op)
         if _machine.has("shared-card") and name not in ("send", "recv") and process_group not in _connected:
             self._check_cards_differ(next(tensor.device for tensor in tensors if not tensor.is_cpu))
             _connected.add(process_group)
-
-    def _check_reduction(self, name: str, op: str, dtype: torch.dtype) -> torch.dtype:
-        """Return the dtype that it happens in."""
-        if op in _OP_LIMITS:
-            _machine.enforce(_OP_LIMITS[op], op)
-        limit = _DTYPE_LIMITS.get(dtype, "")
-        is_silent = isinstance(_machine.rules.get(limit), Silent)
-        already_narrowed = dtype is torch.float64 and _machine.has("float64")  # That was a hazard of its own.
-        if not (is_silent and already_narrowed):
-            _machine.enforce(limit, f"{name} of {dtype}" if is_silent else str(dtype))
-        if op == "AVG" and not (dtype.is_floating_point or dtype.is_complex):
-            _machine.enforce("reduce-avg-integers", str(dtype))
-        dtype = torch.float32 if is_silent else _machine.reduction_dtype(dtype)
-        return _WIDENED_FOR_GLOO.get(dtype, dtype)
 
     def _check_cards_differ(self, device: torch.device) -> None:
         card = _machine.card_of(device)
@@ -152,18 +165,18 @@ class _Call:
 
     def output(self, tensor: Tensor) -> Tensor:
         """A contiguous host tensor to write to. If that takes a copy, ``finish`` carries it back."""
-        host = _host(tensor)
-        if host.is_contiguous():
-            return host
-        self._copies.append((host, host.contiguous()))
+        view = host(tensor)
+        if view.is_contiguous():
+            return view
+        self._copies.append((view, view.contiguous()))
         return self._copies[-1][1]
 
     def output_bytes(self, tensor: Tensor) -> Tensor:
         return _bytes(self.output(tensor))
 
     def finish(self) -> None:
-        for host, copy in self._copies:
-            host.copy_(copy)
+        for view, copy in self._copies:
+            view.copy_(copy)
 
     def broadcast(self, data: Tensor, root: int) -> None:
         if len(data):
@@ -180,8 +193,8 @@ class _Call:
             self.gloo.allgather([outputs], [source.clone()]).wait()
         self.finish()
 
-    def reduced(self, host: Tensor) -> Tensor:
-        values = host.to(self._dtype, copy=True, memory_format=torch.contiguous_format)
+    def reduced(self, view: Tensor) -> Tensor:
+        values = view.to(self._dtype, copy=True, memory_format=torch.contiguous_format)
         if self._op == "PREMUL_SUM":
             values.mul_(self._factor())
         op = "SUM" if self._op in ("AVG", "PREMUL_SUM") else str(self._op)
@@ -192,12 +205,12 @@ class _Call:
 
     def _factor(self) -> Any:
         factor = torch.ops.accel_sim.premul_sum_factor(self._boxed_op)
-        return _host(factor) if isinstance(factor, Tensor) else factor
+        return host(factor) if isinstance(factor, Tensor) else factor
 
-    def reduce_scatter(self, output: Tensor, host: Tensor) -> None:
-        if output.dtype != host.dtype or host.numel() != self.size * output.numel():
+    def reduce_scatter(self, output: Tensor, view: Tensor) -> None:
+        if output.dtype != view.dtype or view.numel() != self.size * output.numel():
             raise RuntimeError("The input must have the output's dtype, and the group's size times its elements.")
-        _host(output).copy_(self.reduced(host).view(self.size, *output.shape)[self.rank])
+        host(output).copy_(self.reduced(view).view(self.size, *output.shape)[self.rank])
 
     def exchange(self, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> None:
         sent = {peer: _read(tensor) for peer, tensor in sends.items()}
@@ -235,8 +248,8 @@ class _Call:
 @_kernel
 def c10d_allreduce_coalesced_(tensors: list[Tensor], group: Any, op: Any, *rest: Any) -> Any:
     for tensor in tensors:
-        _host(tensor).copy_(_Call("all_reduce", group, [tensor], op).reduced(_host(tensor)))
-    return _done(tensors)
+        host(tensor).copy_(_Call("all_reduce", group, [tensor], op).reduced(host(tensor)))
+    return done(tensors)
 
 
 @_kernel
@@ -247,10 +260,10 @@ def c10d_allreduce_(tensors: list[Tensor], group: Any, op: Any, *rest: Any) -> A
 @_kernel
 def c10d_reduce_(tensors: list[Tensor], group: Any, op: Any, root: int, *rest: Any) -> Any:
     call = _Call("reduce", group, tensors, op)
-    result = call.reduced(_host(tensors[0]))
+    result = call.reduced(host(tensors[0]))
     if call.rank == root:
-        _host(tensors[0]).copy_(result)
-    return _done(tensors)
+        host(tensors[0]).copy_(result)
+    return done(tensors)
 
 
 @_kernel
@@ -258,14 +271,14 @@ def c10d_broadcast_(tensors: list[Tensor], group: Any, root: int, *rest: Any) ->
     call = _Call("broadcast", group, tensors)
     call.broadcast(_read(tensors[0]) if call.rank == root else call.output_bytes(tensors[0]), root)
     call.finish()
-    return tensors, _done(tensors)
+    return tensors, done(tensors)
 
 
 @_kernel
 def c10d_allgather_(outputs: list[list[Tensor]], inputs: list[Tensor], group: Any, *rest: Any) -> Any:
     call = _Call("all_gather", group, [*inputs, *outputs[0]])
     call.gather(list(map(call.output_bytes, outputs[0])), _read(inputs[0]))
-    return outputs, _done(outputs[0])
+    return outputs, done(outputs[0])
 
 
 @_kernel
@@ -275,7 +288,7 @@ def c10d_allgather_into_tensor_coalesced_(outputs: list[Tensor], inputs: list[Te
         if output.dtype != source.dtype or output.numel() != call.size * source.numel():
             raise RuntimeError("The output must have the input's dtype, and the group's size times its elements.")
         call.gather(list(call.output_bytes(output).view(call.size, source.nbytes)), _read(source))
-    return _done(outputs)
+    return done(outputs)
 
 
 @_kernel
@@ -288,7 +301,7 @@ def c10d_allgather_coalesced_(outputs: list[list[Tensor]], inputs: list[Tensor],
     _machine.enforce("gather-coalesced")
     for source, *parts in zip(inputs, *outputs, strict=True):  # There is one list of outputs for each rank.
         c10d_allgather_([parts], [source], group)
-    return _done([output for row in outputs for output in row])
+    return done([output for row in outputs for output in row])
 
 
 @_kernel
@@ -299,9 +312,9 @@ def c10d_reduce_scatter_(outputs: list[Tensor], inputs: list[list[Tensor]], grou
         raise RuntimeError("reduce_scatter needs one input for each rank, all of the output's dtype.")
     if parts[call.rank].numel() != output.numel():
         raise RuntimeError("In reduce_scatter, a rank's output must have the size of its own entry of the inputs.")
-    total = call.reduced(torch.cat([_host(part).reshape(-1) for part in parts]))
-    _host(output).copy_(total.split([part.numel() for part in parts])[call.rank].view(output.shape))
-    return outputs, _done(outputs)
+    total = call.reduced(torch.cat([host(part).reshape(-1) for part in parts]))
+    host(output).copy_(total.split([part.numel() for part in parts])[call.rank].view(output.shape))
+    return outputs, done(outputs)
 
 
 @_kernel
@@ -309,8 +322,8 @@ def c10d_reduce_scatter_tensor_coalesced_(
     outputs: list[Tensor], inputs: list[Tensor], group: Any, op: Any, *rest: Any
 ) -> Any:
     for output, source in zip(outputs, inputs, strict=True):
-        _Call("reduce_scatter", group, [output, source], op).reduce_scatter(output, _host(source))
-    return _done(outputs)
+        _Call("reduce_scatter", group, [output, source], op).reduce_scatter(output, host(source))
+    return done(outputs)
 
 
 @_kernel
@@ -323,7 +336,7 @@ def c10d_gather_(outputs: list[list[Tensor]], inputs: list[Tensor], group: Any, 
     parts = outputs[0] if outputs else []
     _require_alike("gather", [*inputs, *parts])
     _Call("gather", group, [*inputs, *parts]).exchange({root: inputs[0]}, dict(enumerate(parts)))
-    return _done(parts)
+    return done(parts)
 
 
 @_kernel
@@ -331,13 +344,13 @@ def c10d_scatter_(outputs: list[Tensor], inputs: list[list[Tensor]], group: Any,
     parts = inputs[0] if inputs else []
     _require_alike("scatter", [*outputs, *parts])
     _Call("scatter", group, [*outputs, *parts]).exchange(dict(enumerate(parts)), {root: outputs[0]})
-    return outputs, _done(outputs)
+    return outputs, done(outputs)
 
 
 @_kernel
 def c10d_alltoall_(outputs: list[Tensor], inputs: list[Tensor], group: Any, *rest: Any) -> Any:
     _Call("all_to_all", group, [*inputs, *outputs]).exchange(dict(enumerate(inputs)), dict(enumerate(outputs)))
-    return outputs, _done(outputs)
+    return outputs, done(outputs)
 
 
 @_kernel
@@ -345,10 +358,10 @@ def c10d_alltoall_base_(
     output: Tensor, source: Tensor, group: Any, output_sizes: list[int], input_sizes: list[int], *rest: Any
 ) -> Any:
     call = _Call("all_to_all", group, [source, output])
-    sent = _host(source).contiguous()
+    sent = host(source).contiguous()
     call.gloo.alltoall_base(call.output(output), sent, output_sizes, input_sizes, _options("AllToAll")).wait()
     call.finish()
-    return _done([output])
+    return done([output])
 
 
 @_kernel
@@ -373,4 +386,4 @@ def c10d_recv_any_source_(tensors: list[Tensor], group: Any, tag: int) -> Any:
 def c10d_barrier(tensor: Tensor, group: Any, *rest: Any) -> Any:
     _Call("barrier", group, [tensor]).gloo.barrier(_options("Barrier")).wait()
     _machine.synchronize()  # Unlike the other collectives, it makes the host wait.
-    return _done([])
+    return done([])

@@ -29,6 +29,7 @@ _TORCH_LIBRARIES = tuple(
 )
 _TORCH_FOLDER = os.path.join(torch.__path__[0], "")
 _ACCEL = ("accel", "accel_backends")
+_HANDING_ON = ("accel.tools.run.", "accel.tools.preflight.")
 _INSTALLED = tuple(
     os.path.join(folder, "")
     for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
@@ -82,12 +83,12 @@ def is_user_frame(frame: FrameType) -> bool:
 
 
 def callers() -> list[FrameType]:
-    """The stack, innermost first, without the simulator or ``accel run``, which only hands a call on."""
+    """The stack, innermost first, without the simulator or the tools that only hand a call on."""
     frames = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         is_traced_graph = frame.f_code.co_filename.startswith("<eval_with_key>")  # Its lines are not the user's.
-        if not (is_traced_graph or _package(frame) == "accel_sim" or _module(frame).startswith("accel.tools.run.")):
+        if not (is_traced_graph or _package(frame) == "accel_sim" or _module(frame).startswith(_HANDING_ON)):
             frames.append(frame)
         frame = frame.f_back
     return frames

@@ -126,7 +126,9 @@ class Judge:
 
     def _site(self, in_progress: Sequence[str], frame: FrameType | None) -> _Site:
         frames = [each for each, _ in traceback.walk_stack(frame)] if frame else []
-        packages = (str(each.f_globals.get("__name__")).partition(".")[0] for each in frames)
+        modules = (str(each.f_globals.get("__name__")) for each in frames)
+        # A rehearsal wraps calls such as backward(), and only hands them on.
+        packages = (name.partition(".")[0] for name in modules if not name.startswith("accel_sim.rehearsal."))
         caller = next((package for package in packages if package != "torch"), "")
         whole = next((op for op in reversed(in_progress) if op in self._table.whole), None)
         is_stand_in = caller in self._our_packages or "native_dropout" in in_progress  # native/kernels.h has that one.

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 MOST_GRAPHS = 20  # For one line. Fewer are taken for buckets.
 _COUNTED = "<counted by accel_sim>"
 
-_new_graphs: collections.Counter[Place] = collections.Counter()
+new_graphs: collections.Counter[Place] = collections.Counter()
 _shapes_seen: set[Hashable] = set()
 _other_compilations = 0
 _machine: Machine
@@ -28,7 +28,7 @@ def install(machine: Machine) -> None:
     machine.handlers["new-graph"] = _judge
     for op in machine.scalar_inputs.split():
         machine.native.sim_add_scalar_input(op.encode())
-    hazards.on_new_run += [_new_graphs.clear, _shapes_seen.clear, machine.native.sim_forget_graphs]
+    hazards.on_new_run += [new_graphs.clear, _shapes_seen.clear, machine.native.sim_forget_graphs]
 
 
 def compilations() -> int:
@@ -59,6 +59,6 @@ def _judge(op: str) -> None:
     blamed, hazard = hazards.blame(), KINDS["recompile"].hazard
     if blamed is None or hazard is None:
         return
-    _new_graphs[blamed.shown] += 1
-    if _new_graphs[blamed.shown] > MOST_GRAPHS:
+    new_graphs[blamed.shown] += 1
+    if new_graphs[blamed.shown] > MOST_GRAPHS:
         hazards.report(hazard._replace(effect=hazard.effect.replace("{title}", _machine.vendor.title)), op, blamed)

@@ -31,6 +31,7 @@ inline bool is_plain(const at::Tensor& tensor) {
 // Runs an op whose floating-point inputs are all float32 a second time, unlowered. narrowing.h compares the results.
 inline void check_accuracy(const c10::OperatorHandle& op, torch::jit::Stack arguments, const at::Tensor& result) {
   if (c10::impl::TorchDispatchModeTLS::stack_len() || !on_card(result) || !is_plain(result)) return;
+  if (rehearsal::is_invented(result)) return;
   if (!result.is_floating_point()) return;  // It may be float32: softmax(x, dtype=float32) has x lowered all the same.
   c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                            c10::autocast_dispatch_keyset);

@@ -26,6 +26,10 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     check_index(device.index());
     return device.has_index() ? device.index() : current_device;
   }
+  static void begin_wait() {
+    if (transfers::state.reports_waits) notify("synchronize");
+    flush();
+  }
 
  public:
   c10::DeviceType type() const override { return kType; }
@@ -57,11 +61,11 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return true;
   }
   void synchronizeStream(const c10::Stream& stream) const override {
-    flush();
+    begin_wait();
     queryStream(stream);
   }
   void synchronizeDevice(const c10::DeviceIndex card) const override {
-    flush();
+    begin_wait();
     transfers::wait_for_card(card < 0 ? current_device : card);
   }
 
@@ -78,7 +82,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return true;
   }
   void synchronizeEvent(void* event) const override {
-    flush();
+    begin_wait();
     queryEvent(event);
   }
   double elapsedTime(void* start, void* end, const c10::DeviceIndex) const override {

@@ -11,6 +11,7 @@
 #include "memory.h"
 #include "narrowing.h"
 #include "random.h"
+#include "rehearsal.h"
 #include "rules.h"
 
 namespace sim {
@@ -166,7 +167,8 @@ class HostCall {
         }
       }
     }
-    coverage::compute(op_, &stack_);
+    const auto on_cpu = [&] { coverage::compute(op_, &stack_); };
+    invented::rehearsing ? rehearsal::Call(op_, stack_, /*on_card=*/true).run(on_cpu) : on_cpu();
     if (!non_blocking) return;
     const at::Tensor& target = arguments_[0].original;
     if (is_pinned(target) && target.is_non_overlapping_and_dense()) transfers::start(range_of(target), stream());
@@ -197,7 +199,8 @@ class HostCall {
   void follow(const narrowing::Suspect& suspect) const {
     if (op_.schema().returns().size() != 1 || !stack_.back().isTensor()) return;
     const at::Tensor& result = stack_.back().toTensor();
-    if (on_card(result)) narrowing::follow(suspect, name_, traits_.on_error, result, on_host(result));
+    if (!on_card(result) || rehearsal::is_invented(result)) return;
+    narrowing::follow(suspect, name_, traits_.on_error, result, on_host(result));
   }
 
   void carry_writes_back() {
@@ -260,6 +263,7 @@ class HostCall {
 inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                            c10::autocast_dispatch_keyset);
+  rehearsal::Handling handling;
   HostCall(op, *stack).run();
 }
 

@@ -8,6 +8,7 @@
 
 #include <cstring>
 
+#include "ledger.h"
 #include "state.h"
 
 namespace sim {
@@ -34,12 +35,16 @@ class Block {
     if (++usage_.blocks > usage_.peak_blocks) usage_.peak_blocks = usage_.blocks.load();
     ++usage_.allocations;
   }
-  ~Block() { usage_.allocated -= bytes_, --usage_.blocks; }
+  ~Block() {
+    usage_.allocated -= bytes_, --usage_.blocks;
+    if (invented::rehearsing && host_) ledger::close(host_.data());
+  }
 
   // Counts host memory against a card, and keeps its owner alive.
   static c10::DataPtr label(std::unique_ptr<Block> block, c10::Storage host, c10::Device device) {
     void* data = host.mutable_data();
     block->host_ = std::move(host);
+    if (invented::rehearsing && data) ledger::open(data, device.index(), block->bytes_);
     return {data, block.release(), [](void* context) { delete static_cast<Block*>(context); }, device};
   }
 
@@ -63,9 +68,12 @@ inline void resize_storage(const c10::Storage& storage, size_t size) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   if (size == storage.nbytes()) return;
   c10::DataPtr fresh = allocate_on(resolve(storage.device().index()), size);
-  if (size && storage.nbytes()) std::memcpy(fresh.get(), storage.data(), std::min(size, storage.nbytes()));
+  const size_t kept = std::min(size, storage.nbytes());
+  const bool is_invented = invented::is(storage);
+  if (kept && !(is_invented && kept >= invented::kMappedFrom)) std::memcpy(fresh.get(), storage.data(), kept);
   storage.set_data_ptr_noswap(std::move(fresh));
   storage.set_nbytes(size);
+  if (is_invented) invented::mark(storage);
 }
 
 #if TORCH_VERSION_MINOR >= 9

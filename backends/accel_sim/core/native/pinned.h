@@ -20,7 +20,7 @@ class PinnedAllocator final : public c10::Allocator {
     enforce(limits::pin_memory);
     if (settings.pinning_takes_card || in_bad_fork || !settings.device_count) take_card();
     size = std::max<size_t>(size, 1);
-    void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     TORCH_CHECK(data != MAP_FAILED, "The host cannot give ", size, " bytes of pinned memory.");
     std::lock_guard<std::mutex> lock(mutex_);
     sizes_[static_cast<const char*>(data)] = size;

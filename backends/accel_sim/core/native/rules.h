@@ -5,6 +5,7 @@
 
 #include <limits>
 
+#include "invented.h"
 #include "state.h"
 
 namespace sim {
@@ -54,7 +55,9 @@ inline void narrow(const at::Tensor& host, const std::string& op, const Source& 
   const Limit& integers = source.is_on_host && limits::int64_copy.answer == Limit::kSilent ? limits::int64_copy
                                                                                            : limits::int64;
   const Limit& limit = real ? limits::float64 : integers;
-  if (!limit || (!real && !exceeds_int32(host))) return;
+  if (!limit) return;
+  if (invented::is(host.storage())) return real ? enforce(limit, op) : void();
+  if (!real && !exceeds_int32(host)) return;
   at::Tensor distinct = host;
   for (int64_t dim = 0; dim < host.dim(); ++dim) {
     if (host.stride(dim) == 0 && host.size(dim) > 1) distinct = distinct.narrow(dim, 0, 1);
@@ -65,7 +68,7 @@ inline void narrow(const at::Tensor& host, const std::string& op, const Source& 
 }
 
 inline void check_copy_to_card(const at::Tensor& source, c10::ScalarType dtype) {
-  if (limits::int64_copy.answer != Limit::kRefused || !source.is_cpu()) return;
+  if (limits::int64_copy.answer != Limit::kRefused || !source.is_cpu() || invented::is(source.storage())) return;
   if (dtype == c10::kLong && source.scalar_type() == c10::kLong && exceeds_int32(source)) enforce(limits::int64_copy);
 }
 

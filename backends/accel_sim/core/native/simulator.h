@@ -22,15 +22,21 @@ torch::Library& library(const char* space, Key key) {
   return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
 }
 
+bool has_cpu_kernel(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(Key::CPU) ||
+         is_one_of(c10::toString(op.operator_name()), {"aten::copy_", "aten::convolution", "aten::convolution_backward"});
+}
+
+bool is_view(const c10::OperatorHandle& op) {
+  return is_one_of(op.operator_name().name, {"aten::as_strided", "aten::view", "aten::_reshape_alias", "aten::unfold",
+                                             "aten::set_", "aten::view_as_real", "aten::view_as_complex"});
+}
+
 // Returns whether the CPU has a kernel to run the op with.
 bool borrow_cpu_kernel(torch::Library& ops, const c10::OperatorHandle& op) {
+  if (!has_cpu_kernel(op)) return false;
   const std::string full = c10::toString(op.operator_name());
-  if (!op.hasKernelForDispatchKey(Key::CPU) &&
-      !is_one_of(full, {"aten::copy_", "aten::convolution", "aten::convolution_backward"})) {
-    return false;
-  }
-  if (is_one_of(op.operator_name().name, {"aten::as_strided", "aten::view", "aten::_reshape_alias", "aten::unfold",
-                                          "aten::set_", "aten::view_as_real", "aten::view_as_complex"})) {
+  if (is_view(op)) {
     ops.impl(full.c_str(), torch::CppFunction::makeFromBoxedFunction<&run_on_metadata>());
   } else {
     ops.impl(full.c_str(), torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
@@ -82,6 +88,17 @@ void start() {
   coverage::register_kernels();
 }
 
+void start_rehearsal() {
+  invented::start();
+  auto& aten = library("aten", Key::BackendSelect);
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    const auto op = c10::Dispatcher::singleton().findOp(name);
+    if (name.getNamespace() != "aten" || !has_cpu_kernel(*op) || is_view(*op)) continue;
+    if (op->hasKernelForDispatchKey(Key::BackendSelect)) continue;  // A factory, which has no inputs.
+    aten.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&rehearsal::run_host_op>());
+  }
+}
+
 // Older releases of torch give Python no way to look inside a boxed ReduceOp.
 void reduce_op(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   stack->back() = static_cast<int64_t>(stack->back().toCustomClass<c10d::ReduceOp>()->op_);
@@ -99,6 +116,7 @@ void premul_sum_factor(const c10::OperatorHandle&, torch::jit::Stack* stack) {
 
 TORCH_LIBRARY(accel_sim, ops) {
   ops.def("start", sim::start);
+  ops.def("start_rehearsal", sim::start_rehearsal);
   ops.def("reduce_op(Any boxed) -> int", torch::CppFunction::makeFromBoxedFunction<&sim::reduce_op>());
   ops.def("premul_sum_factor(Any boxed) -> Any", torch::CppFunction::makeFromBoxedFunction<&sim::premul_sum_factor>());
   ops.def("host_view", sim::host_view);

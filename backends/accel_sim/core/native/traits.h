@@ -24,6 +24,7 @@ struct Traits {
 
     copies = name == "aten::copy_";
     resizes = name == "aten::resize_";
+    fills = is_one_of(name, {"aten::fill_", "aten::zero_", "aten::normal_", "aten::uniform_"});
     reads_value = is_one_of(base, {"_local_scalar_dense", "equal"});
     dynamic = is_one_of(base, {"nonzero", "masked_select", "_unique", "_unique2", "unique_dim", "unique_consecutive",
                                "unique_dim_consecutive"});
@@ -41,6 +42,7 @@ struct Traits {
   }
 
   bool copies, resizes, reads_value;
+  bool fills;    // It overwrites its first tensor, whatever that held.
   bool dynamic;  // The result's shape depends on the data.
   bool waits;    // The host waits for the stream, because it needs a value from it.
   bool numbers_are_inputs;

@@ -1,0 +1,90 @@
+"""Counting optimizer steps, and ending the rehearsal after the last.
+
+Several optimizers may share a step, and ZeRO-3 steps one many times. So a step is the first after a backward pass.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from accel_sim.rehearsal import activity, memory, record
+
+_MOST_PASSES = 1024  # In one step.
+_MOST_CALLS_AFTERWARDS = 4  # Of a model that is being evaluated. That shows its memory, and may go on for hours.
+
+
+class Steps:
+    """Calls ``finish`` when the script begins step ``wanted + 1``, so that it gets to log and save the one before.
+
+    Attributes:
+        done: How many steps there have been.
+        last: What happened between the last two of them.
+    """
+
+    def __init__(self, wanted: int, on_step: Callable[[int], None], finish: Callable[[], NoReturn]) -> None:
+        self._wanted, self._on_step, self._finish = wanted, on_step, finish
+        self.done = 0
+        self.last: activity.Counts | None = None
+        self._passes = self._depth = self._calls_afterwards = 0
+        self._stepped: set[int] = set()  # The parameters that this step has reached.
+        self._process = os.getpid()
+        register_optimizer_step_pre_hook(self._before_step)
+        register_optimizer_step_post_hook(self._after_step)
+        for name in ("backward", "grad"):
+            setattr(torch.autograd, name, self._counting(getattr(torch.autograd, name)))
+
+    def _counting(self, differentiate: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(differentiate)
+        def counted(*arguments: Any, **options: Any) -> Any:
+            if not self._depth:  # Activation checkpointing may start a pass inside another.
+                self._begin_pass()
+            self._depth += 1
+            try:
+                return differentiate(*arguments, **options)
+            finally:
+                self._depth -= 1
+
+        return counted
+
+    def _begin_pass(self) -> None:
+        if os.getpid() != self._process:
+            os._exit(0)  # A forked child is training, and nobody would stop it.
+        if self.done >= self._wanted:
+            self._finish()
+        self._passes += 1
+        if self._passes > _MOST_PASSES:
+            record.on_refusal(f"No torch.optim.Optimizer took a step in {_MOST_PASSES} backward passes.")
+
+    @torch._dynamo.disable
+    def _before_step(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+        memory.look(optimizer)
+
+    @torch._dynamo.disable
+    def _after_step(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+        memory.look(optimizer)
+        reached = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        is_next = self._passes and (not self._stepped or not self._stepped.isdisjoint(reached))
+        self._passes = 0
+        if not is_next:  # As for a GAN's second optimizer.
+            self._stepped |= reached
+            return
+        self._stepped, self.last = reached, activity.take_counts()
+        self.done += 1
+        self._on_step(self.done)
+        if self.done == self._wanted:
+            register_module_forward_pre_hook(self._after_last_step)
+
+    @torch._dynamo.disable
+    def _after_last_step(self, module: torch.nn.Module, inputs: Any) -> None:
+        if self._depth or sum(frame.f_code.co_name == "_call_impl" for frame in record.frames()) > 1:
+            return
+        self._calls_afterwards += 1
+        if torch.is_grad_enabled() or self._calls_afterwards > _MOST_CALLS_AFTERWARDS:
+            self._finish()
