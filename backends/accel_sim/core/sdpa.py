@@ -30,9 +30,14 @@ class Arguments(NamedTuple):
         return self.query.shape[-1] ** -0.5 if self.scale is None else self.scale
 
 
+def around(attend: Callable[[Arguments], Tensor], call: Arguments) -> Tensor:
+    """A rehearsal puts its own here."""
+    return attend(call)
+
+
 def replace(dispatch_key: str, attend: Callable[[Arguments], Tensor]) -> None:
     def kernel(*arguments: Any, **options: Any) -> Tensor:
-        return attend(Arguments(*arguments, **options))
+        return around(attend, Arguments(*arguments, **options))
 
     for key in (dispatch_key, f"Autograd{dispatch_key}"):
         _library.impl("scaled_dot_product_attention", kernel, key)

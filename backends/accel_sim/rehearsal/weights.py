@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accel_sim.core import sdpa
 from accel_sim.core.after_import import after_import
 from accel_sim.rehearsal import native, record
 
@@ -96,6 +97,15 @@ def _is_building_module() -> bool:
     return isinstance(next(builders, None), nn.Module)
 
 
+def _attend_without_masks(attend: Callable[[sdpa.Arguments], Tensor], call: sdpa.Arguments) -> Tensor:
+    """Unfused attention would build a real mask for each layer, only to add it to scores that have no values."""
+    native.library.sim_discard_values(native.is_hollow(call.query))
+    try:
+        return attend(call)
+    finally:
+        native.library.sim_discard_values(False)
+
+
 class _NoKernels:
     def __getattr__(self, name: str) -> Callable[..., int]:
         return lambda *arguments: 0
@@ -113,6 +123,7 @@ def _skip_host_optimizers(builders: ModuleType) -> None:
 
 def install() -> None:
     native.on("large-write", lambda op: native.answer(_makes_weights(op)))
+    sdpa.around = _attend_without_masks
     for name in ("register_parameter", "_apply", "__setstate__"):
         setattr(nn.Module, name, _then(getattr(nn.Module, name), _adopt))
     optimizer: Any = torch.optim.Optimizer

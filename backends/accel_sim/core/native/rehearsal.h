@@ -16,7 +16,7 @@ namespace sim::rehearsal {
 
 // Indices and masks keep their values for longer, because shapes come from them.
 constexpr int64_t kLargeFloats = 1 << 14, kLargeIntegers = 1 << 22;
-constexpr int64_t kMostRealBytes = 1 << 28;  // Of one tensor that a card computes. Data that it is sent has no limit.
+constexpr int64_t kMostRealBytes = 1 << 28;  // Of a tensor that a card makes from smaller ones.
 constexpr auto kPythonKey = c10::DispatchKey::TESTING_ONLY_GenericMode;  // No op has a kernel of its own there.
 
 // Python fills these before any op runs.
@@ -25,6 +25,7 @@ inline std::unordered_set<std::string> never_computed;  // From invented values,
 
 inline thread_local bool is_handling_op = false;  // Then the ops that a kernel calls are its own business.
 inline thread_local bool answer = false;          // Python's, to the last event.
+inline thread_local bool discards_values = false;  // Whatever is computed now will only meet invented values.
 
 class Handling {
  public:
@@ -103,7 +104,8 @@ class Call {
   template <class Compute>
   void run(Compute compute) {
     if (watched.count(name_) && (on_card_ || any_invented_)) tell("watched");
-    if (!any_invented_ && !would_be_too_large() && !makes_weights()) return zeroes_for_free() ? void() : compute();
+    const bool is_real = !any_invented_ && !(discards_values && any_large_) && !would_be_too_large() && !makes_weights();
+    if (is_real) return zeroes_for_free() ? void() : compute();
     if (any_invented_ && (traits_.waits || selects_by_invented_mask())) tell("invented-read");
     const bool too_large = any_large_ || is_large(broadcast_count(), c10::kByte);
     if (!traits_.resizes && (too_large || never_computed.count(name_))) {
@@ -141,13 +143,19 @@ class Call {
     return name_ == "aten::fill_" && arguments_[1].isScalar() && arguments_[1].toScalar().equal(0);
   }
 
-  // Such as the mask of a very long sequence.
+  // Such as the mask of a very long sequence. The user's data is never this: it is not made from something smaller.
   bool would_be_too_large() const {
     if (!on_card_ || traits_.resizes || is_zero_fill()) return false;
-    const auto is_over = [](const at::Tensor& tensor) { return tensor.nbytes() > kMostRealBytes; };
-    const auto is_spread = [](const at::Tensor& tensor) { return tensor.nbytes() > tensor.storage().nbytes(); };
-    const bool fills = traits_.copies ? is_spread(arguments_[1].toTensor()) : traits_.fills;
-    const bool is_too_large = (fills && is_over(written_[0])) || (written_.empty() && broadcast_count() > kMostRealBytes);
+    const bool has_result = written_.empty() || traits_.copies || traits_.fills;
+    const int64_t bytes = written_.empty() ? broadcast_count() * sizeof(float) : written_[0].nbytes();
+    if (!has_result || bytes <= kMostRealBytes) return false;
+    int64_t largest_input = 0;
+    for (size_t i = written_.size(); i < arguments_.size(); ++i) {
+      for_each_tensor(arguments_[i], [&](const at::Tensor& tensor) {
+        largest_input = std::max<int64_t>(largest_input, tensor.storage().nbytes() / tensor.itemsize());
+      });
+    }
+    const bool is_too_large = (written_.empty() ? broadcast_count() : written_[0].numel()) > largest_input;
     if (is_too_large) tell("too-large");
     return is_too_large;
   }
@@ -246,6 +254,7 @@ inline void run_host_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 extern "C" {
 void sim_watch_op(const char* op) { sim::rehearsal::watched.insert(op); }
 void sim_never_compute(const char* op) { sim::rehearsal::never_computed.insert(op); }
+void sim_discard_values(int on) { sim::rehearsal::discards_values = on; }
 void sim_answer(int answer) { sim::rehearsal::answer = answer; }
 int sim_is_large(int64_t count, int is_float) { return sim::rehearsal::is_large(count, is_float ? c10::kFloat : c10::kInt); }
 int sim_is_invented(const c10::TensorImpl* tensor) { return tensor->has_storage() && sim::invented::is(tensor->storage()); }
