@@ -33,7 +33,7 @@ def rehearse(chip: str, ranks: int, *arguments: str) -> dict:
 
 
 def real_peak(ranks: int, *arguments: str, **variables: str) -> int:
-    return int(re.search(r"^peak (\d+)", accel("run", "--nproc", str(ranks), JOB, *arguments, **variables), re.M)[1])
+    return int(re.search(r"peak (\d+)", accel("run", "--nproc", str(ranks), JOB, *arguments, **variables))[1])
 
 
 def cost() -> None:

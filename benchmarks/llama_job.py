@@ -5,7 +5,7 @@ import os
 
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import LlamaConfig, LlamaForCausalLM
 
 SIZES = {  # Hidden size, feed-forward size, layers, heads and key heads.
     "small": (256, 704, 4, 4, 2),
@@ -34,7 +34,7 @@ config = LlamaConfig(
 
 
 def build(dtype=torch.float32):
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model = LlamaForCausalLM(config).to(dtype)
     model.gradient_checkpointing_enable()
     return model.train()
 
@@ -99,5 +99,5 @@ def with_trainer():
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 {"ddp": with_torch, "fsdp2": with_torch, "lora": with_trainer}.get(args.way, with_deepspeed)()
 if dist.get_rank() == 0:
-    print("peak", torch.cuda.max_memory_allocated())
+    print(f"peak {torch.cuda.max_memory_allocated()}.")
 dist.destroy_process_group()

@@ -15,6 +15,7 @@ import io
 import itertools
 import os
 import pathlib
+import re
 import shutil
 import stat
 import time
@@ -61,7 +62,7 @@ def was_skipped(path: str) -> bool:
 def is_about_a_skipped_save(error: BaseException | None) -> bool:
     while error is not None:
         if isinstance(error, (OSError, ValueError)) or "Safetensor" in type(error).__name__:
-            named = [absolute(word.strip("'\"`.,:()[]")) for word in str(error).split() if word.strip("'\"`.,:()[]")]
+            named = [absolute(word.rstrip(".")) for word in re.findall(r"[^\s'\"`,:()\[\]]+", str(error))]
             if any(name == path or name.startswith(path + os.sep) for name in named for path in _untouched):
                 return True
         error = error.__cause__ or error.__context__

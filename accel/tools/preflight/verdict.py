@@ -64,7 +64,7 @@ def judge(chip: str, job: Job, steps: Steps, error: BaseException | None, refusa
     report.hazards = [_finding(*each) for each in record.simulator_hazards()]
     report.invented = [_finding(*each) for each in values.findings()]
     report.skipped_saves = [_finding("skipped-save", where, what, "") for where, what in overlay.skipped]
-    report.findings = [*_about_memory(report), *_about_attention(report), *_about_coverage(job, report)]
+    report.findings = [*_about_memory(report), *_about_attention(report), *_about_coverage(job, report, steps)]
     if steps.last is not None:
         counts = steps.last
         totals = (
@@ -135,7 +135,7 @@ def _about_attention(report: Report) -> Iterator[Finding]:
     routes = [route for route in fused_ops.routes() if route.op == "attention"] if fused_ops else []
     kernels = [route.kernel for route in routes if route.kernel != "reference"]
     for route, where in activity.attention_routes.items():
-        report.attention += kernels if route == "vendor's kernel" and kernels else [route]
+        report.attention += kernels if route == "fused kernel" and kernels else [route]
         is_a_hazard = any(hazard.id == "unfused-attention" for hazard in report.hazards)
         if route == "written out" or (route == "SDPA, unfused" and not is_a_hazard):
             what = "Attention runs op by op, and keeps a matrix of scores for each head."
@@ -165,11 +165,14 @@ def _times(count: int) -> str:
     return "once" if count == 1 else f"{count} times"
 
 
-def _about_coverage(job: Job, report: Report) -> Iterator[Finding]:
+def _about_coverage(job: Job, report: Report, steps: Steps) -> Iterator[Finding]:
     """Where the figures describe something other than what was asked."""
     if report.runs and report.steps < 2:
         what = f"It took {report.steps} optimizer step{'' if report.steps == 1 else 's'}, and the peak often comes in the second."
         yield Finding("few-steps", "", what, "If it trains, let it take at least two.")
+    if steps.by_hand:
+        what = "It makes no torch.optim.Optimizer, so each backward pass was counted as a step."
+        yield Finding("no-optimizer", "", what, "If it accumulates gradients, pass enough --steps to reach two updates.")
     if report.runs and report.ranks != (job.ranks or 1):
         what = f"Its process group has {report.ranks} rank(s), not {job.ranks or 1}. The figures are for that."
         yield Finding("other-ranks", "", what, "Pass --ranks, and have the script start its group with that many.")

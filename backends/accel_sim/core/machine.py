@@ -185,6 +185,8 @@ class Machine:
         transfers.install(self)
         # Autograd's device threads would each start an OpenMP team to fight the main one, and hide the user's stack.
         torch._C._set_multithreading_enabled(False)
+        # transformers would download kernels that are compiled for a real card.
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")
         vars(sys.modules[self.vendor.package])["__accel_simulated__"] = True
         self._announce()
 

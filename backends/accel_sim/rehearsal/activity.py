@@ -63,7 +63,7 @@ def _on_attention(op: Op) -> None:
     if any(record.module_of(frame) == "accel_sim.core.sdpa" for frame, _ in traceback.walk_stack(sys._getframe())):
         route = "SDPA, fused" if is_fused else "SDPA, unfused"
     elif is_fused:
-        route = "vendor's kernel"
+        route = "fused kernel"
     elif len(op.shape) >= 3 and op.shape[-1] == op.shape[-2] >= _SHORTEST_SEQUENCE:
         route = "written out"
     else:

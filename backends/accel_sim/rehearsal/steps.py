@@ -14,7 +14,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from accel_sim.rehearsal import activity, memory, record
+from accel_sim.rehearsal import activity, memory, record, weights
 
 _MOST_PASSES = 1024  # In one step.
 _MOST_CALLS_AFTERWARDS = 4  # Of a model that is being evaluated. That shows its memory, and may go on for hours.
@@ -25,12 +25,13 @@ class Steps:
 
     Attributes:
         done: How many steps there have been.
+        by_hand: Whether the script has no optimizer, so that backward passes were counted instead.
         last: What happened between the last two of them.
     """
 
     def __init__(self, wanted: int, on_step: Callable[[int], None], finish: Callable[[], NoReturn]) -> None:
         self._wanted, self._on_step, self._finish = wanted, on_step, finish
-        self.done = 0
+        self.done, self.by_hand = 0, False
         self.last: activity.Counts | None = None
         self._passes = self._depth = self._calls_afterwards = 0
         self._stepped: set[int] = set()  # The parameters that this step has reached.
@@ -56,6 +57,9 @@ class Steps:
     def _begin_pass(self) -> None:
         if os.getpid() != self._process:
             os._exit(0)  # A forked child is training, and nobody would stop it.
+        if self._passes and not weights.has_optimizer:
+            self.by_hand, self._passes = True, 0
+            self._count_step()
         if self.done >= self._wanted:
             self._finish()
         self._passes += 1
@@ -75,7 +79,11 @@ class Steps:
         if not is_next:  # As for a GAN's second optimizer.
             self._stepped |= reached
             return
-        self._stepped, self.last = reached, activity.take_counts()
+        self._stepped = reached
+        self._count_step()
+
+    def _count_step(self) -> None:
+        self.last = activity.take_counts()
         self.done += 1
         self._on_step(self.done)
         if self.done == self._wanted:

@@ -27,6 +27,7 @@ _LOADING = ("transformers.modeling_utils", "transformers.core_model_loading", "a
 # A weak reference to a parameter would stop torch from swapping it, so they are found through their modules.
 modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _not_done: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+has_optimizer = False
 
 
 def _invent(parameter: Tensor, even_if_shared: bool = False) -> bool:
@@ -64,6 +65,8 @@ def _then(method: Callable[..., Any], after: Callable[[Any], None]) -> Callable[
 
 
 def _adopt_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    global has_optimizer
+    has_optimizer = True
     for parameter in optimizer.param_groups[-1]["params"]:
         is_bare = not isinstance(parameter, nn.Parameter)  # It may be a view that a library relies on.
         for part in native.plain_parts(parameter) if is_bare else ():
