@@ -50,8 +50,10 @@ def cost() -> None:
 def agreement() -> None:
     for chip in CHIPS:
         for way in ("ddp", "fsdp2", "zero2", "zero3", "lora"):
-            rehearsed, real = rehearse(chip, 2, way, *SMALL)["peak_bytes"], real_peak(2, way, *SMALL, ACCEL_SIMULATE=chip)
-            report(f"{way}, {chip}, gap in %", abs(rehearsed / real - 1) * 100, at_most=1, detail=f"[{rehearsed}, {real}]")
+            rehearsed = rehearse(chip, 2, way, *SMALL)["peak_bytes"]
+            real = real_peak(2, way, *SMALL, ACCEL_SIMULATE=chip)
+            gap = abs(rehearsed / real - 1) * 100
+            report(f"{way}, {chip}, gap in %", gap, at_most=1, detail=f"[{rehearsed}, {real}]")
 
 
 def on_a_gpu() -> None:

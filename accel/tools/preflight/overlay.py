@@ -187,9 +187,11 @@ def install(scratch: str) -> None:
     global _scratch
     _scratch = scratch
     builtins.open = _replace(io, "open", _opening)
-    replacements = {"remove": _removing, "unlink": _removing, "rename": _moving, "replace": _moving}
-    for name, replacement in {**replacements, "mkdir": _making_folder}.items():
-        _replace(os, name, replacement)
+    for name in ("remove", "unlink"):
+        _replace(os, name, _removing)
+    for name in ("rename", "replace"):
+        _replace(os, name, _moving)
+    _replace(os, "mkdir", _making_folder)
     for name in ("stat", "chmod", "utime"):
         _replace(os, name, _on_actual)
     _replace(shutil, "rmtree", _removing)

@@ -168,11 +168,11 @@ def _times(count: int) -> str:
 def _about_coverage(job: Job, report: Report, steps: Steps) -> Iterator[Finding]:
     """Where the figures describe something other than what was asked."""
     if report.runs and report.steps < 2:
-        what = f"It took {report.steps} optimizer step{'' if report.steps == 1 else 's'}, and the peak often comes in the second."
+        what = f"It took {'one' if report.steps else 'no'} optimizer step, and the peak often comes in the second."
         yield Finding("few-steps", "", what, "If it trains, let it take at least two.")
     if steps.by_hand:
         what = "It makes no torch.optim.Optimizer, so each backward pass was counted as a step."
-        yield Finding("no-optimizer", "", what, "If it accumulates gradients, pass enough --steps to reach two updates.")
+        yield Finding("no-optimizer", "", what, "If it accumulates gradients, pass enough --steps for two updates.")
     if report.runs and report.ranks != (job.ranks or 1):
         what = f"Its process group has {report.ranks} rank(s), not {job.ranks or 1}. The figures are for that."
         yield Finding("other-ranks", "", what, "Pass --ranks, and have the script start its group with that many.")

@@ -24,7 +24,7 @@ _PASSING_ON = ("torch.distributed.tensor.", "torch._ops", "torch._tensor", "torc
 _GROWTH_BETWEEN_LOOKS = 1.01
 
 # Gives the roles of tensors that a sharding library keeps out of sight. accel, which knows them, sets it.
-hidden_tensors: Callable[..., Iterable[tuple[str, Any]]]
+hidden_tensors: Callable[..., Iterable[tuple[str, Any]]] = lambda *arguments, **options: ()  # noqa: E731
 peak_at = Where("", "")
 first_over_capacity: Where | None = None
 _peak_at_last_look = 0

@@ -49,7 +49,8 @@ def _invent(parameter: Tensor, even_if_shared: bool = False) -> bool:
 def _adopt(module: nn.Module) -> None:
     modules[id(module)] = _not_done[id(module)] = module
     for key, each in list(_not_done.items()):  # The constructor's own name for a tensor has often gone by now.
-        if all([_invent(parameter) for parameter in each._parameters.values() if parameter is not None]):
+        outcomes = [_invent(parameter) for parameter in each._parameters.values() if parameter is not None]
+        if all(outcomes):
             _not_done.pop(key, None)
 
 

@@ -95,22 +95,22 @@ def test_the_peak_is_that_of_real_ranks(tmp_path, chip, strategy):
 
 
 def test_a_cuda_script_that_does_not_fit_gets_its_whole_peak_and_what_is_slow(tmp_path):
-    report = rehearse(tmp_path, "gaudi1-lazy", SCRIPTS / "cuda.py", status=1)
+    report = rehearse(tmp_path, "gaudi1-lazy", SCRIPTS / "for_cuda.py", status=1)
     assert (report["runs"], report["fits"], report["launch"], report["ranks"]) == (True, False, "accel run", 4)
     assert report["peak_bytes"] > 4 * 8 * GIB == report["capacity_bytes"]
     step = report["per_step"]
     assert step["communicated"]["all_reduce"] == 8 * GIB
     assert step["host_fallbacks"] > 0 and step["recompiles"] > 0
     assert {"out-of-memory", "recompile", "other-ranks"} <= {finding["id"] for finding in report["findings"]}
-    assert placed(each for each in report["findings"] if each["id"] == "wait") < marked("cuda.py")
+    assert placed(each for each in report["findings"] if each["id"] == "wait") < marked("for_cuda.py")
     assert any(hazard["id"] == "host-fallback" and hazard["fix"] for hazard in report["hazards"])
 
 
 def test_a_pipeline_is_refused_by_name(tmp_path):
-    report = rehearse(tmp_path, "h100", SCRIPTS / "cuda.py", "pipeline", status=2)
+    report = rehearse(tmp_path, "h100", SCRIPTS / "for_cuda.py", "pipeline", status=2)
     assert report["runs"] is None and report["fits"] is None
     assert "Pipeline parallelism" in report["stopped"]["what"]
-    assert placed([report["stopped"]]) < marked("cuda.py")
+    assert placed([report["stopped"]]) < marked("for_cuda.py")
 
 
 def test_the_table_sets_chips_side_by_side_and_gives_the_line_where_one_stops(tmp_path):
