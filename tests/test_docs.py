@@ -84,7 +84,8 @@ def parse_only(command):
 
 
 def check_script(page, script, arguments):
-    path = next((folder / script for folder in (ROOT, page.parent) if (folder / script).is_file()), None)
+    folders = (ROOT, page.parent, ROOT / "examples" / page.stem)
+    path = next((folder / script for folder in folders if (folder / script).is_file()), None)
     if path is None:
         assert script == "train.py", f"{script} does not exist, and only train.py stands for the reader's own"
         return
