@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import accel
-from support import LAUNCHER_VARIABLES, RUN_FOLDER_VARIABLE
+from support import LAUNCHER_VARIABLES, RUN_FOLDER_VARIABLE, add_child_startup
 
 pytest_plugins = ["pytester", "quick_tier", "skip_guard"]
 
@@ -21,6 +21,7 @@ settings.load_profile("accel")
 # Every rank imports torch, DeepSpeed and transformers. By default a quarter of that time goes to collecting garbage.
 gc.set_threshold(100_000, 20, 20)
 atexit.register(gc.freeze)
+add_child_startup(os.environ)
 _modules_frozen = 0
 # Inductor's trial builds of vector code and its precompiled header take longer than the one kernel that tests compile.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")

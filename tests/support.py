@@ -17,6 +17,7 @@ from accel_sim.config import find_setup, real_stack, why_cannot_simulate
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
+CHILD_STARTUP = ROOT / "tests" / "child_startup"
 RUN_FOLDER_VARIABLE = "TESTS_RUN_FOLDER"  # Names a folder that all the processes of one pytest run share.
 # With a GPU's driver, the tests of CUDA run on the real cards. Elsewhere they run on a simulated one.
 CUDA = "cuda" if os.path.exists("/dev/nvidiactl") and not metadata.version("torch").endswith("+cpu") else "h100"
@@ -68,6 +69,12 @@ def free_port():
     return holder.getsockname()[1]
 
 
+def add_child_startup(environment):
+    """Last on the path, so that any other sitecustomize there wins."""
+    folders = [folder for folder in environment.get("PYTHONPATH", "").split(os.pathsep) if folder]
+    environment["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*folders, str(CHILD_STARTUP)]))
+
+
 def start(command, cwd=None, **variables):
     skip_unless_torch_can_simulate(variables.get("ACCEL_SIMULATE"))
     if stack := real_stack():  # Unlike a GPU, it cannot be hidden from the child.
@@ -82,6 +89,7 @@ def start(command, cwd=None, **variables):
         del environment["CUDA_VISIBLE_DEVICES"]  # It would hide the simulated GPUs, and they hide the real ones.
     environment.update({name: str(value) for name, value in variables.items()})
     environment = {name: value for name, value in environment.items() if variables.get(name, "") is not None}
+    add_child_startup(environment)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
     return subprocess.Popen(
         list(map(str, command)), cwd=cwd, env=environment, text=True, start_new_session=True, **pipes

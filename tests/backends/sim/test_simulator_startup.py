@@ -1,4 +1,3 @@
-import shutil
 import sys
 
 import pytest
@@ -48,13 +47,26 @@ def test_it_refuses_to_start_beside_a_real_stack_or_too_late(tmp_path):
 
 
 def test_ranks_that_start_together_compile_once(tmp_path):
+    """The compiler waits until all three have asked for the lock, and then delivers the library that the suite built."""
+    from accel_sim.core.build import native_library
+    from accel_sim.vendors.ascend import VENDOR
+
+    (arrived := tmp_path / "arrived").mkdir()
     compiler = tmp_path / "counting-compiler"
-    compiler.write_text(f'#!/bin/sh\necho call >> {tmp_path}/calls\nexec {shutil.which("c++")} "$@"\n')
+    compiler.write_text(f"""#!/bin/sh
+        echo call >> {tmp_path}/calls
+        for try in $(seq 600); do [ $(ls {arrived} | wc -l) = 3 ] && break; sleep 0.1; done
+        for target; do :; done
+        cp {native_library(VENDOR)} $target
+    """)
     compiler.chmod(0o755)
+    code = f"""import os, sys
+sys.addaudithook(lambda event, _: event == "fcntl.flock" and os.makedirs(f"{arrived}/{{os.getpid()}}", exist_ok=True))
+{SUM}"""
     variables = {"ACCEL_SIMULATE": "npu", "ACCEL_CACHE_DIR": tmp_path / "cache", "CXX": compiler}
-    for process in [start([sys.executable, "-c", SUM], **variables) for _ in range(3)]:
+    for process in [start([sys.executable, "-c", code], **variables) for _ in range(3)]:
         assert finish(process).stdout == "tensor(2., device='npu:0')\n"
-    assert (tmp_path / "calls").read_text() == "call\n"
+    assert (tmp_path / "calls").read_text() == "call\n" and len(list(arrived.iterdir())) == 3
 
 
 def test_hazards_give_the_hardwares_result_and_are_printed_once_with_the_users_line(tmp_path):
