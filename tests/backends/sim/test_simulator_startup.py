@@ -47,7 +47,7 @@ def test_it_refuses_to_start_beside_a_real_stack_or_too_late(tmp_path):
 
 
 def test_ranks_that_start_together_compile_once(tmp_path):
-    """The compiler waits until all three have asked for the lock, and then delivers the library that the suite built."""
+    """The compiler waits until all three have asked for the lock, and then delivers the suite's own build."""
     from accel_sim.core.build import native_library
     from accel_sim.vendors.ascend import VENDOR
 
