@@ -1,14 +1,12 @@
-"""Keeping a rehearsal away from checkpoint files, whoever opens, moves or deletes them.
+"""Sending Python's file functions through a ``View``, whoever calls them.
 
 ``open(path, "wb")`` empties a real checkpoint before any save is called, and a script deletes its old checkpoints
-believing that it has written a new one. So such writes go to a scratch folder, where the script finds them again, and
-checkpoints that were there before stay as they are.
+believing that it has written a new one. So skipping the saves is not enough.
 """
 
 from __future__ import annotations
 
 import builtins
-import collections
 import contextlib
 import functools
 import io
@@ -17,181 +15,302 @@ import os
 import pathlib
 import re
 import shutil
-import stat
-import time
-from collections.abc import Callable
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from accel_sim.rehearsal import record, values
+from accel.errors import StateError
+from accel.tools.preflight import leftovers, listing
+from accel.tools.preflight.journal import Journal
+from accel.tools.preflight.view import View
+from accel.tools.run.callers import is_user_frame
+from accel.tools.run.patching import Function
+from accel_sim.rehearsal import record
 
-PLACEHOLDER = b"accel preflight did not write this checkpoint: "
-_WEIGHTS = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".bin", ".gguf", ".onnx", ".pt2", ".pth.tar")
-_PERHAPS_WEIGHTS = (".pkl", ".pickle", ".npy", ".npz", ".h5", ".tar")  # Protected only if they exist.
-_ZIP = b"PK\3\4"  # torch's files begin so, whatever their names.
-_MOST_REFUSED_DELETIONS = 1000
+# These download, or keep caches that native code reads back. They never see weights, so they get the disk itself.
+_KEEPING_CACHES = (
+    *("datasets.", "huggingface_hub.file_download", "huggingface_hub._local_folder", "huggingface_hub._snapshot"),
+    *("torch.hub", "torch._inductor.", "torch.utils.cpp_extension", "torchvision.datasets.", "triton.", "filelock."),
+    *("accel.hf.json_dataset", "transformers.dynamic_module_utils"),
+)
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
-_open, _stat, _remove = io.open, os.stat, os.remove
-_began = time.time()
-_numbers = itertools.count()
-_scratch: str
-_diverted: dict[str, str] = {}  # From the script's path to the scratch file.
-_written: set[str] = set()  # Binary files that it wrote for real, which may have been given a placeholder.
-_untouched: collections.Counter[str] = collections.Counter()  # Paths of skipped saves and deletions.
-skipped: dict[tuple[record.Where, str], None] = {}
+view: View
+_thread = threading.local()
 
 
-def absolute(path: Any) -> str:
+@contextlib.contextmanager
+def on_disk() -> Iterator[View]:
+    """Inside, this thread's file functions are Python's own."""
+    before, _thread.is_on_disk = getattr(_thread, "is_on_disk", False), True
+    try:
+        view.journal.refresh()
+        yield view
+    finally:
+        _thread.is_on_disk = before
+
+
+def is_path(path: Any) -> bool:
+    return isinstance(path, (str, bytes, os.PathLike)) and bool(os.fspath(path))
+
+
+def name_of(path: Any, follow: bool = True) -> str:
     """Empty for what is not a path, such as a descriptor."""
-    return os.path.abspath(os.fsdecode(path)) if isinstance(path, (str, bytes, os.PathLike)) else ""
+    with on_disk():
+        return view.name_of(os.fsdecode(path), follow) if is_path(path) else ""
 
 
-def note(what: str, path: str = "") -> None:
-    skipped[record.here(), what] = None
-    if path:
-        _untouched[path] += 1
+def actual(path: Any, follow: bool = True) -> Any:
+    """Where the script's ``path`` is to be read from."""
+    with on_disk():
+        if not view.journal.places or not is_path(path):
+            return path
+        name = name_of(path, follow)
+        if view.place(name) != name:
+            return view.place(name)
+        if os.fsdecode(path).startswith(("/dev/", "/proc/")):  # Their links lead to no path.
+            return path
+        whole = os.path.join(os.getcwd(), os.fsdecode(path)).rstrip(os.sep)
+        is_as_written = name == os.path.normpath(whole) and os.path.lexists(path) == os.path.lexists(name)
+        return path if is_as_written else os.fsencode(name) if isinstance(path, bytes) else name
 
 
-def is_scratch(path: str) -> bool:
-    return path.startswith(_scratch)
+def note(what: str) -> None:
+    with on_disk():
+        where = record.here()
+        view.journal.put("notes", f"{where} {what}", [*where, what])
 
 
-def was_skipped(path: str) -> bool:
-    return path in _untouched
+class _Skipped:
+    def __iter__(self) -> Iterator[tuple[record.Where, str]]:
+        with on_disk():  # The script's other processes add to the journal.
+            notes = list(view.journal.notes.values())
+            notes += [["", "", f"Writing {name}, undone at the end"] for name in leftovers.files(view.journal)]
+        return ((record.Where(place, inside), what) for place, inside, what in notes)
+
+
+skipped = _Skipped()
 
 
 def is_about_a_skipped_save(error: BaseException | None) -> bool:
+    kinds = (OSError, ValueError, StateError, subprocess.SubprocessError)
     while error is not None:
-        if isinstance(error, (OSError, ValueError)) or "Safetensor" in type(error).__name__:
-            named = [absolute(word.rstrip(".")) for word in re.findall(r"[^\s'\"`,:()\[\]]+", str(error))]
-            if any(name == path or name.startswith(path + os.sep) for name in named for path in _untouched):
+        if isinstance(error, kinds) or "Safetensor" in type(error).__name__:
+            words = re.findall(r"[^\s'\"`,:()\[\]\0]+", str(error))
+            if any(_differs_in_a_real_run(word.rstrip("."), error) for word in words):
                 return True
         error = error.__cause__ or error.__context__
     return False
 
 
-def _head(path: str, size: int) -> bytes:
-    try:
-        if stat.S_ISREG(_stat(path).st_mode):  # Opening a pipe would block.
-            with _open(path, "rb") as file:
-                return file.read(size)
-    except (OSError, ValueError):
-        pass
-    return b""
-
-
-def _is_real_checkpoint(path: str) -> bool:
-    try:
-        status = _stat(path)
-    except (OSError, ValueError):
-        return False
-    is_new = _began <= status.st_mtime <= time.time() + 1
-    if is_new or not stat.S_ISREG(status.st_mode):
-        return False
-    return path.endswith(_WEIGHTS + _PERHAPS_WEIGHTS) or _head(path, len(_ZIP)) == _ZIP
-
-
-def holds_checkpoint(path: str) -> bool:
-    files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    return _is_real_checkpoint(path) or any(map(_is_real_checkpoint, files))
-
-
-def divert(path: str) -> str:
-    """The scratch file that stands for ``path`` from now on."""
-    return _diverted.setdefault(path, os.path.join(_scratch, f"{next(_numbers)}-{os.path.basename(path)[-100:]}"))
-
-
-def actual(path: Any) -> Any:
-    """Where the script's ``path`` is to be read from."""
-    return _diverted.get(absolute(path), path) if _diverted else path
-
-
-def _opening(original: Callable[..., Any], file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
-    path = absolute(file)
-    if path and "b" in mode and not set(mode).isdisjoint("wxa+") and not is_scratch(path):
-        is_real = _is_real_checkpoint(path)
-        is_checkpoint = is_real or path.endswith(_WEIGHTS) or values.has_exported_weights
-        if is_checkpoint and path not in _diverted and os.path.isdir(os.path.dirname(path)):
-            note(f"Writing {path}", path)
-            divert(path)
-            if is_real and "w" not in mode:
-                shutil.copyfile(_open_name(path), _diverted[path])
-        _written.add(path)
-    return original(actual(file), mode, *arguments, **options)
-
-
-def _open_name(path: str) -> str:
-    """A name for the real file that is not diverted."""
-    link = os.path.join(_scratch, f"{next(_numbers)}-link")
-    os.symlink(path, link)
-    return link
-
-
-def _on_actual(original: Callable[..., Any], path: Any, *arguments: Any, **options: Any) -> Any:
-    return original(path if options.get("dir_fd") else actual(path), *arguments, **options)
-
-
-def _keep(path: str, action: str) -> None:
-    note(f"{action} {path}", path)
-    if _untouched[path] > _MOST_REFUSED_DELETIONS:
-        record.on_refusal(f"It keeps trying to delete {path}, which a rehearsal never does. Give it another folder.")
-
-
-def _removing(original: Callable[..., Any], file: Any, *arguments: Any, **options: Any) -> Any:
-    path = "" if options.get("dir_fd") else absolute(file)  # rmtree has already looked through its folder.
-    was_diverted = _diverted.pop(path, None)
-    if path and holds_checkpoint(path):
-        return _keep(path, "Deleting")
-    if (was_diverted or was_skipped(path)) and not os.path.lexists(path):
-        return None
-    return original(file, *arguments, **options)
-
-
-def _moving(original: Callable[..., Any], src: Any, dst: Any, *arguments: Any, **options: Any) -> Any:
-    old, new = absolute(src), absolute(dst)
-    if old not in _diverted and _head(old, len(PLACEHOLDER)) == PLACEHOLDER:
-        shutil.copyfile(_open_name(old), divert(old))
-        _remove(old)
-    if old in _diverted:
-        _diverted[new] = _diverted.pop(old)
-        note(f"Writing {new}", new)
-    elif holds_checkpoint(old) or holds_checkpoint(new) or (was_skipped(old) and not os.path.lexists(old)):
-        _keep(new, f"Moving {old} to")
-    else:
-        original(src, dst, *arguments, **options)
-
-
-def _making_folder(original: Callable[..., Any], path: Any, *arguments: Any, **options: Any) -> None:
-    if not (was_skipped(absolute(path)) and os.path.isdir(path)):  # The script believes that it has deleted it.
-        original(path, *arguments, **options)
+def _differs_in_a_real_run(word: str, error: BaseException) -> bool:
+    name, journal = name_of(word), view.journal
+    paths = [journal.scratch, *journal.saves]
+    if isinstance(error, StateError):  # accel names the folder of the whole series.
+        paths += map(os.path.dirname, list(journal.saves))
+    if os.sep in word or isinstance(error, OSError):  # Otherwise it may be plain English.
+        paths += journal.places
+    if any((name + os.sep).startswith(path + os.sep) and not leftovers.is_shared(path) for path in paths):
+        return True
+    return os.sep in word and leftovers.goes_with_a_save(journal, name)  # Such as the "latest" that DeepSpeed writes.
 
 
 def remove_placeholders() -> None:
-    """A script that resumes from its newest file must not find one."""
-    for path in _written - _diverted.keys():
-        if PLACEHOLDER in _head(path, 2**20):
-            with contextlib.suppress(OSError):
-                _remove(path)
+    with on_disk():
+        leftovers.remove(view.journal.scratch)
 
 
-def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
+def _is_for_a_cache(*paths: Any) -> bool:
+    """If so, the layer no longer hides these paths."""
+    libraries = itertools.takewhile(lambda frame: not is_user_frame(frame), record.frames())
+    if not any(record.module_of(frame).startswith(_KEEPING_CACHES) for frame in libraries):
+        return False
+    for path in paths:
+        name = name_of(path, follow=False)
+        view.put_on_disk(os.path.dirname(name))
+        view.journal.put("places", name, None)
+    return True
+
+
+def for_writing(path: Any, flags: int, is_binary: bool = True, is_real: bool = False) -> Any:
+    with on_disk():
+        if _is_for_a_cache(path):
+            return path
+        name = name_of(path)
+        place = view.for_writing(name, flags, is_binary, is_real)
+        return actual(path) if place == name else place
+
+
+def _open(original: Function, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+    def opener(path: Any, flags: int) -> int:  # With this, the file object keeps the script's name for it.
+        place = for_writing(path, flags, "b" in mode) if flags & _WRITING else actual(path)
+        return int(_at(place, path, os.open, flags, 0o666))
+
+    if len(arguments) < 6 and not options.get("opener"):
+        options["opener"] = opener
+    return original(file, mode, *arguments, **options)
+
+
+def _os_open(original: Function, path: Any, flags: int, *arguments: Any, **options: Any) -> Any:
+    """What tempfile makes must be on the disk. It is judged by its contents when it is renamed."""
+    place = for_writing(path, flags, is_binary=not flags & os.O_EXCL) if flags & _WRITING else actual(path)
+    return _at(place, path, original, flags, *arguments, **options)
+
+
+def _at(place: Any, path: Any, function: Function, *arguments: Any, **options: Any) -> Any:
+    try:
+        with on_disk():
+            return function(place, *arguments, **options)
+    except OSError as error:
+        error.filename = os.fspath(path)
+        raise
+
+
+def _reading(original: Function, path: Any, *arguments: Any, follow: bool = True, **options: Any) -> Any:
+    return _at(actual(path, follow and options.get("follow_symlinks", True)), path, original, *arguments, **options)
+
+
+def _stamping(original: Function, path: Any, *arguments: Any, **options: Any) -> None:
+    """A resume may go by the files' times."""
+    place = view.place(name_of(path))
+    if place.startswith(view.journal.scratch) or not view.is_protected(place):
+        _reading(original, path, *arguments, **options)
+
+
+def _truncate(original: Function, path: Any, length: int) -> None:
+    original(for_writing(path, os.O_WRONLY), length)
+
+
+def _mkdir(original: Function, path: Any, mode: int = 0o777, **options: Any) -> None:
+    view.make_folder(name_of(path, follow=False), mode)
+
+
+def _remove(original: Function, path: Any, **options: Any) -> None:
+    if _is_for_a_cache(path):
+        return original(path)
+    return view.remove(name_of(path, follow=False))
+
+
+def _rmdir(original: Function, path: Any, **options: Any) -> None:
+    name = name_of(path, follow=False)
+    if view.is_folder(name):
+        view.remove_folder(name)
+    else:
+        _at(view.place(name), path, original)  # For its error.
+
+
+def _rmtree(original: Function, path: Any, *arguments: Any, **options: Any) -> None:
+    name = name_of(path, follow=False)
+    if _is_for_a_cache() or not view.remove_tree(name):
+        original(actual(path, follow=False), *arguments, **options)
+
+
+def _rename(original: Function, src: Any, dst: Any, **options: Any) -> None:
+    if _is_for_a_cache(dst):
+        return original(src, dst)
+    return view.move(name_of(src, follow=False), name_of(dst, follow=False))
+
+
+def _symlink(original: Function, src: Any, dst: Any, *arguments: Any, **options: Any) -> None:
+    if _is_for_a_cache(dst):
+        return original(src, dst)
+    return view.make_link(os.fsdecode(src), name_of(dst, follow=False))
+
+
+def _link(original: Function, src: Any, dst: Any, **options: Any) -> None:
+    old, new = name_of(src), name_of(dst, follow=False)
+    if old not in view.journal.places and new not in view.journal.places and not view.is_invented(old):
+        return original(src, dst, **options)
+    if view.exists(new):
+        raise FileExistsError(f"File exists: {dst}")
+    view.journal.put("saves", new, True)
+    return view.journal.put("places", new, view.place(old))
+
+
+def _copyfile(original: Function, src: Any, dst: Any, **options: Any) -> Any:
+    old, new = name_of(src), name_of(dst)
+    if _is_for_a_cache(dst):
+        return original(src, dst, **options)
+    if not options.get("follow_symlinks", True) and os.path.islink(link := actual(src, follow=False)):
+        _symlink(os.symlink, os.readlink(link), dst)
+    elif view.exists(old) and (view.is_invented(old) or os.path.dirname(old) in view.journal.saves):
+        note(f"Copying {old} to {new}")
+        if old in view.journal.places or old in view.journal.made:
+            original(view.place(old), view.for_save(new))
+        else:  # The real file that a skipped save would have replaced, which may be large.
+            view.journal.put("saves", new, True)
+            view.journal.put("places", new, old)
+    else:
+        os.stat(actual(src))  # Before anything is made.
+        original(actual(src), for_writing(dst, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, is_real=True))
+    return dst
+
+
+def _listdir(original: Function, path: Any) -> Any:
+    if not view.changes_in(name_of(path)):
+        return _reading(original, path)
+    names = list(map(os.path.basename, view.children(name_of(path))))
+    return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
+
+
+def _scandir(original: Function, path: Any) -> Any:
+    if not view.changes_in(name_of(path)) and actual(path) is path:
+        return original(path)
+    return listing.Entries(os.fspath(path), _listdir(os.listdir, path))
+
+
+def _call(replacement: Function, original: Function, first: str, /, *arguments: Any, **options: Any) -> Any:
+    """Calls that give a descriptor pass by. ``first`` is the keyword of the path."""
+    path = arguments[0] if arguments else options.get(first, os.curdir)
+    has_descriptor = any(name.endswith("dir_fd") and value is not None for name, value in options.items())
+    if getattr(_thread, "is_on_disk", False) or has_descriptor or not is_path(path):
+        return original(*arguments, **options)
+    options.pop(first, None)
+    if replacement is _open:  # A script's own opener must meet the replaced os.open.
+        return _open(original, path, *arguments[1:], **options)
+    with on_disk():
+        return replacement(original, path, *arguments[1:], **options)
+
+
+def _replace(owner: Any, name: str, replacement: Function, first: str = "path") -> None:
     original = getattr(owner, name)
     # Unlike a function, and like the built-in that it replaces, a partial is not bound when a class keeps it.
-    wrapper = functools.update_wrapper(functools.partial(replacement, original), original)
-    setattr(owner, name, wrapper)
-    if owner is not shutil and hasattr(accessor := getattr(pathlib, "_NormalAccessor", None), name):  # Python 3.10.
-        setattr(accessor, name, wrapper)
-    return wrapper
+    wrapper = functools.update_wrapper(functools.partial(_call, replacement, original, first), original)
+    globber = getattr(sys.modules.get("glob"), "_StringGlobber", None)  # Python 3.13.
+    keepers = [*map(sys.modules.get, ("tarfile", "bz2")), getattr(pathlib, "_NormalAccessor", None), globber]
+    for holder in filter(None, (owner, builtins, *keepers)):
+        for key, value in list(vars(holder).items()):
+            if getattr(value, "__func__", value) is original and (holder is not owner or key == name):
+                setattr(holder, key, staticmethod(wrapper) if isinstance(holder, type) else wrapper)
+    for able in (os.supports_follow_symlinks, os.supports_dir_fd, os.supports_fd):
+        if original in able:
+            able.add(wrapper)
+
+
+_OF_OS: dict[Callable[..., Any], tuple[str, ...]] = {
+    _os_open: ("open",),
+    _reading: ("stat", "access", "listxattr", "getxattr"),
+    functools.partial(_reading, follow=False): ("lstat", "readlink"),
+    _stamping: ("chmod", "utime", "setxattr"),
+    _truncate: ("truncate",),
+    _mkdir: ("mkdir",),
+    _remove: ("remove", "unlink"),
+    _rmdir: ("rmdir",),
+    _listdir: ("listdir",),
+    _scandir: ("scandir",),
+}
 
 
 def install(scratch: str) -> None:
-    global _scratch
-    _scratch = scratch
-    builtins.open = _replace(io, "open", _opening)
-    for name in ("remove", "unlink"):
-        _replace(os, name, _removing)
-    for name in ("rename", "replace"):
-        _replace(os, name, _moving)
-    _replace(os, "mkdir", _making_folder)
-    for name in ("stat", "chmod", "utime"):
-        _replace(os, name, _on_actual)
-    _replace(shutil, "rmtree", _removing)
+    global view
+    view = View(Journal(os.path.realpath(scratch)), note)
+    for replacement, names in _OF_OS.items():
+        for name in filter(functools.partial(hasattr, os), names):
+            _replace(os, name, replacement)
+    for name, replacement in {"rename": _rename, "replace": _rename, "symlink": _symlink, "link": _link}.items():
+        _replace(os, name, replacement, "src")
+    _replace(io, "open", _open, "file")
+    _replace(shutil, "rmtree", _rmtree)
+    _replace(shutil, "copyfile", _copyfile, "src")

@@ -65,20 +65,33 @@ def test_no_save_or_clean_up_touches_a_checkpoint(tmp_path):
     for name in ("model.pt", "no_suffix", "old.ckpt"):
         torch.save({"real": torch.ones(3)}, tmp_path / name)
     accel.save_checkpoint(tmp_path / "run", model=torch.nn.Linear(2, 2))
+    shutil.copytree(tmp_path / "pretrained", tmp_path / "steps" / "step-0")
+    (tmp_path / "steps" / "latest").write_text("step-0")
+    (tmp_path / "steps" / "current").symlink_to("step-0")
 
     def contents():
-        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+        paths = {str(path.relative_to(tmp_path)): path for path in tmp_path.rglob("*")}
+        return {name: path.read_bytes() if path.is_file() else path.resolve() for name, path in paths.items()}
 
     before = contents()
     report = rehearse(tmp_path, "npu", "--ranks", "4", SCRIPTS / "saves.py")
-    assert contents() == {**before, tmp_path / "log.txt": b"a side effect"}
+    after = contents()
+    assert {name: after.get(name) for name in before} == before
+    new = {"log.txt", "meta.json", "corpus", "corpus/train.bin", "data.pt", "of_another_job.pt"}
+    assert after.keys() - before.keys() == new
+    assert after["of_another_job.pt"] == before["old.ckpt"] and torch.load(tmp_path / "data.pt").sum() == 10
     last_line = len((SCRIPTS / "saves.py").read_text().splitlines())
     assert placed([report["stopped"]]) == {("needs-save", last_line)}
     listed = "\n".join(finding["what"] for finding in report["skipped_saves"])
     for save in (
         *("torch.save to model.pt", "safetensors's save_file", "PreTrainedModel.save_pretrained", "EMA.save"),
-        *("Trainer._save_checkpoint to trainer, and its clean-up", "DeepSpeedEngine.save_checkpoint", "accel.save"),
+        *(
+            "Trainer._save_checkpoint to trainer/checkpoint-2, and its clean-up",
+            "DeepSpeedEngine.save_checkpoint",
+            "accel.save",
+        ),
         *("accel's save_checkpoint to run", "Deleting old.ckpt", "Deleting trainer/checkpoint-900", "weights.npy"),
+        *("torch.save to forked.pt", "Writing steps/latest", "Linking steps/current"),
     ):
         assert save in listed
 
