@@ -268,10 +268,13 @@ def _call(replacement: Function, original: Function, first: str, /, *arguments: 
     if getattr(_thread, "is_on_disk", False) or has_descriptor or not is_path(path):
         return original(*arguments, **options)
     options.pop(first, None)
-    if replacement is _open:  # A script's own opener must meet the replaced os.open.
-        return _open(original, path, *arguments[1:], **options)
-    with on_disk():
-        return replacement(original, path, *arguments[1:], **options)
+    try:
+        # A script's own opener must meet the replaced os.open.
+        with contextlib.nullcontext() if replacement is _open else on_disk():
+            return replacement(original, path, *arguments[1:], **options)
+    except OSError as error:
+        error.__traceback__ = None  # These frames would make the script's error look like the guard's.
+        raise
 
 
 def _replace(owner: Any, name: str, replacement: Function, first: str = "path") -> None:
