@@ -19,7 +19,7 @@ from typing import Any
 from accel import children
 from accel.errors import ArgumentError, require_int
 from accel.launch.placement import without_outer_job
-from accel.tools.preflight import table
+from accel.tools.preflight import leftovers, table
 from accel.tools.preflight.report import ASSUMPTIONS, Finding, Report
 from accel.tools.run.command import ensure_hook
 from accel.tools.run.startup import SWITCH
@@ -131,6 +131,7 @@ def _rehearse(job: Job, chip: str, environment: dict[str, str]) -> Report:
     with tempfile.TemporaryDirectory(prefix="accel-preflight-") as scratch:
         child = children.start("accel.tools.preflight.rehearse:main", job, chip, scratch, environment=environment)
         with contextlib.ExitStack() as stack:
+            stack.callback(leftovers.remove, scratch)  # Also after a crash or Ctrl-C.
             stack.callback(child.close, 0)
             outcome = _listen(child, chip, began)
     if isinstance(outcome, dict):  # The script sets variables that the vendor's package reads when it is imported.

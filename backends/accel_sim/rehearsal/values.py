@@ -48,7 +48,6 @@ _WHOLE = ("Byte", "Char", "Short", "Int", "Long")
 
 _found: dict[tuple[str, Where], None] = {}
 _allocations_at_last_read = -1
-has_exported_weights = False  # Whether NumPy has been given a large invented tensor, which any file may now receive.
 
 
 def findings() -> list[Finding]:
@@ -142,11 +141,9 @@ def _item(original: Callable[[Tensor], Any], tensor: Tensor) -> Any:
 
 def _export(original: Callable[..., Any], tensor: Tensor, *arguments: Any, **options: Any) -> Any:
     """``tolist`` and ``numpy`` read the memory without any op."""
-    global has_exported_weights
     result = original(tensor, *arguments, **options)
     if native.is_invented(tensor):
         _note("read" if tensor.is_floating_point() else "count")
-        has_exported_weights |= native.is_large(tensor)
         if isinstance(result, list) and tensor.dim() == 1 and tensor.is_floating_point():
             return list(map(_InventedFloat, result))
     return result
