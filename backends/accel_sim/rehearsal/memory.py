@@ -13,14 +13,18 @@ from torch.utils._pytree import tree_leaves
 from accel_sim.rehearsal import native, record, weights
 from accel_sim.rehearsal.record import Where
 
-ROLES = ("activations", "weights", "gradients", "optimizer_state", "other")
+ROLES = ("activations", "weights", "gradients", "optimizer_state", "other", "gathered")  # The last is told as "other".
 # What these allocate is a buffer or a temporary, unless it turns out to be a weight, a gradient or state.
 _NOT_ACTIVATIONS = (
     *("torch.optim.", "torch.nn.utils.clip_grad", "torch.nn.parallel.", "torch.distributed.fsdp.", "torch.amp."),
-    *("deepspeed.runtime.", "deepspeed.ops.", "accel.ema.", "accel.sharding.", "accel.training."),
+    *("torch.distributed.utils", "deepspeed.runtime.", "deepspeed.ops.", "accel.ema.", "accel.sharding."),
+    "accel.training.",
 )
 _COMPUTING = ("deepspeed.runtime.zero.linear", "deepspeed.runtime.activation_checkpointing")
-_PASSING_ON = ("torch.distributed.tensor.", "torch._ops", "torch._tensor", "torch._compile", "torch._utils")
+_PASSING_ON = (
+    *("torch.distributed.tensor.", "torch._ops", "torch._tensor", "torch._compile", "torch._utils", "torch.storage"),
+    "deepspeed.utils.nvtx",
+)
 _GROWTH_BETWEEN_LOOKS = 1.01
 
 # Gives the roles of tensors that a sharding library keeps out of sight. accel, which knows them, sets it.
@@ -30,7 +34,7 @@ first_over_capacity: Where | None = None
 _peak_at_last_look = 0
 
 
-def _set_role(role: str, values: Iterable[Any]) -> None:
+def set_role(role: str, values: Iterable[Any]) -> None:
     number = ROLES.index(role)
     for value in values:
         for part in native.plain_parts(value) if isinstance(value, Tensor) else ():
@@ -48,25 +52,31 @@ def look(optimizer: torch.optim.Optimizer | None = None) -> None:
             _peak_at_last_look = 0
             stepped = [each for group in optimizer.param_groups for each in group["params"]]
             # What it steps in place of the modules' parameters are master copies.
-            _set_role("optimizer_state" if parameters else "weights", stepped)
-            _set_role("optimizer_state", tree_leaves(list(optimizer.state.values())))
-        _set_role("gradients", (each.grad for each in (*parameters, *stepped) if each.is_leaf))
-        _set_role("weights", (*parameters, *(each for module in modules for each in module._buffers.values())))
+            set_role("optimizer_state" if parameters else "weights", stepped)
+            set_role("optimizer_state", tree_leaves(list(optimizer.state.values())))
+        set_role("gradients", (each.grad for each in (*parameters, *stepped) if each.is_leaf))
+        set_role("weights", (*parameters, *(each for module in modules for each in module._buffers.values())))
         for role, tensor in hidden_tensors(parameters, with_optimizers=optimizer is not None):
-            _set_role(role, [tensor])
+            set_role(role, [tensor])
+
+
+def _role_by_maker() -> str:
+    module = next((name for name in map(record.module_of, record.frames()) if not name.startswith(_PASSING_ON)), "")
+    if module == "torch.nn.modules.module":  # It is moving or casting a model.
+        return "weights"
+    if not module.startswith(_NOT_ACTIVATIONS) or module.startswith(_COMPUTING):
+        return "activations"
+    return "gathered" if torch._C._current_graph_task_id() != -1 or record.depth_in_modules() else "other"
 
 
 def _on_allocation(new_peak: str) -> None:
     global peak_at, _peak_at_last_look
-    frame = next((each for each in record.frames() if not record.module_of(each).startswith(_PASSING_ON)), None)
-    module = record.module_of(frame) if frame else ""
-    is_other = module.startswith(_NOT_ACTIVATIONS) and not module.startswith(_COMPUTING)
     if new_peak != "0":
         peak_at = record.here()
         if int(new_peak) > _GROWTH_BETWEEN_LOOKS * _peak_at_last_look:
             _peak_at_last_look = int(new_peak)
             look()
-    native.library.sim_name_new_block(ROLES.index("other" if is_other else "activations"))
+    native.library.sim_name_new_block(ROLES.index(_role_by_maker()))
 
 
 def _on_over_capacity(detail: str) -> None:
@@ -80,6 +90,7 @@ def peak_by_role() -> dict[str, int]:
     split = (ctypes.c_int64 * len(ROLES))()
     native.library.sim_split_peak(split)
     found = dict(zip(ROLES, split, strict=True))
+    found["other"] += found["gathered"]
     return {role: found[role] for role in ("weights", "gradients", "optimizer_state", "activations", "other")}
 
 

@@ -44,6 +44,11 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def depth_in_modules() -> int:
+    """How many calls of modules are under way."""
+    return sum(frame.f_code.co_name == "_call_impl" for frame in frames())
+
+
 def first_argument(frame: FrameType) -> object:
     """``self``, in a method."""
     code = frame.f_code

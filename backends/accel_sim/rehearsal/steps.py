@@ -13,11 +13,31 @@ from typing import Any, NoReturn
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_leaves
 
 from accel_sim.rehearsal import activity, memory, record, weights
 
 _MOST_PASSES = 1024  # In one step.
 _MOST_CALLS_AFTERWARDS = 4  # Of a model that is being evaluated. That shows its memory, and may go on for hours.
+
+
+@torch._dynamo.disable
+def _ends_of_graph(roots: Any) -> list[Any]:
+    """The nodes that give a leaf its gradient. Each has the leaf as its ``variable``."""
+    waiting = [root.grad_fn for root in tree_leaves(roots) if isinstance(root, torch.Tensor)]
+    seen: dict[Any, None] = {}
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen[node] = None
+            waiting += [following for following, _ in node.next_functions]
+    return [node for node in seen if node.name() == "torch::autograd::AccumulateGrad"]
+
+
+@torch._dynamo.disable
+def _note_gradients(gradients: tuple[Any, ...]) -> None:
+    with torch._C.DisableTorchFunction():
+        memory.set_role("gradients", gradients)
 
 
 class Steps:
@@ -44,13 +64,19 @@ class Steps:
     def _counting(self, differentiate: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(differentiate)
         def counted(*arguments: Any, **options: Any) -> Any:
+            ends = _ends_of_graph(arguments[0] if arguments else options.get("tensors", options.get("outputs")))
             if not self._depth:  # Activation checkpointing may start a pass inside another.
                 self._begin_pass()
+            # A sharding library may free a gradient as soon as it has been made.
+            trained = [end for end in ends if isinstance(end.variable, torch.nn.Parameter)]
+            hooks = [end.register_prehook(_note_gradients) for end in trained]
             self._depth += 1
             try:
                 return differentiate(*arguments, **options)
             finally:
                 self._depth -= 1
+                for hook in hooks:
+                    hook.remove()
 
         return counted
 
@@ -91,7 +117,7 @@ class Steps:
 
     @torch._dynamo.disable
     def _after_last_step(self, module: torch.nn.Module, inputs: Any) -> None:
-        if self._depth or sum(frame.f_code.co_name == "_call_impl" for frame in record.frames()) > 1:
+        if self._depth or record.depth_in_modules() > 1:
             return
         self._calls_afterwards += 1
         if torch.is_grad_enabled() or self._calls_afterwards > _MOST_CALLS_AFTERWARDS:

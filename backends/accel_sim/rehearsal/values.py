@@ -83,7 +83,7 @@ def _on_read(detail: str) -> None:
 
 
 def _on_choice(op: Op) -> None:
-    if op.is_invented and any(frame.f_code.co_name == "_call_impl" for frame in record.frames()):
+    if op.is_invented and record.depth_in_modules():
         _note("routing")
 
 

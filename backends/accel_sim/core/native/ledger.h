@@ -10,7 +10,7 @@
 
 namespace sim::ledger {
 
-constexpr int kRoles = 5;
+constexpr int kRoles = 6, kWeights = 1, kGathered = 5;
 constexpr int64_t kWorthAsking = 1 << 14;  // A smaller block has role 0 until it is given another.
 
 struct Entry {
@@ -37,7 +37,10 @@ using Lock = std::lock_guard<std::mutex>;
 
 inline void set_role(const void* data, int role) {
   Lock lock(state.mutex);
-  if (const auto entry = state.entries.find(data); entry != state.entries.end()) entry->second.role = role;
+  const auto entry = state.entries.find(data);
+  if (entry == state.entries.end()) return;
+  // A gathered weight stands in its module for a while, and is a buffer all the same.
+  if (role != kWeights || entry->second.role != kGathered) entry->second.role = role;
 }
 
 inline void open(const void* data, c10::DeviceIndex index, int64_t bytes) {
