@@ -45,6 +45,8 @@ class _Call:
             if values.dtype is not torch.bool and self._op in ("SUM", "PREMUL_SUM", "PRODUCT"):
                 values = values**self.size if self._op == "PRODUCT" else values * self.size
             target.copy_(values.view(target.shape))
+            if native.is_large(output) and not output.is_floating_point():
+                return  # Real bytes or ids, such as a pickled object, would lose their values.
         if self.size > 1 or (source is not None and native.is_invented(source)):
             native.invent(output)
 
