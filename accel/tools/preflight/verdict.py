@@ -171,8 +171,8 @@ def _about_coverage(job: Job, report: Report, steps: Steps) -> Iterator[Finding]
         what = f"It took {'one' if report.steps else 'no'} optimizer step, and the peak often comes in the second."
         yield Finding("few-steps", "", what, "If it trains, let it take at least two.")
     if steps.by_hand:
-        what = "It makes no torch.optim.Optimizer, so each backward pass was counted as a step."
-        yield Finding("no-optimizer", "", what, "If it accumulates gradients, pass enough --steps for two updates.")
+        what = "It makes no torch.optim.Optimizer, so each change of its weights was counted as a step."
+        yield Finding("no-optimizer", "", what, "Any state that it keeps for them is counted among the activations.")
     if report.runs and report.ranks != (job.ranks or 1):
         what = f"Its process group has {report.ranks} rank(s), not {job.ranks or 1}. The figures are for that."
         yield Finding("other-ranks", "", what, "Pass --ranks, and have the script start its group with that many.")

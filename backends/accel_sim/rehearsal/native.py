@@ -14,7 +14,7 @@ from accel_sim.core.machine import Machine
 
 machine = Machine.instance
 library = machine.native
-library.sim_allocations.restype = ctypes.c_int64
+library.sim_allocations.restype = library.sim_written_at.restype = ctypes.c_int64
 
 
 class Op(NamedTuple):
@@ -81,6 +81,11 @@ def owns_its_memory(tensor: Tensor) -> bool:
 def invent(tensor: Tensor, *, drop_values: bool = False) -> None:
     """Distrust all of the tensor's storage from now on."""
     library.sim_invent(address(tensor), drop_values)
+
+
+def written_at(tensor: Tensor) -> int:
+    """Grows whenever an op writes invented values to the tensor, even through ``data``."""
+    return int(library.sim_written_at(address(tensor)))
 
 
 def answer(yes: bool) -> None:

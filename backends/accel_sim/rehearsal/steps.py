@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
-from accel_sim.rehearsal import activity, memory, record, weights
+from accel_sim.rehearsal import activity, memory, native, record, weights
 
 _MOST_PASSES = 1024  # In one step.
 _MOST_CALLS_AFTERWARDS = 4  # Of a model that is being evaluated. That shows its memory, and may go on for hours.
@@ -45,7 +45,7 @@ class Steps:
 
     Attributes:
         done: How many steps there have been.
-        by_hand: Whether the script has no optimizer, so that backward passes were counted instead.
+        by_hand: Whether the script has no optimizer, so that updates of its weights were counted instead.
         last: What happened between the last two of them.
     """
 
@@ -53,7 +53,7 @@ class Steps:
         self._wanted, self._on_step, self._finish = wanted, on_step, finish
         self.done, self.by_hand = 0, False
         self.last: activity.Counts | None = None
-        self._passes = self._depth = self._calls_afterwards = 0
+        self._passes = self._depth = self._calls_afterwards = self._last_write = 0
         self._stepped: set[int] = set()  # The parameters that this step has reached.
         self._process = os.getpid()
         register_optimizer_step_pre_hook(self._before_step)
@@ -66,9 +66,10 @@ class Steps:
         def counted(*arguments: Any, **options: Any) -> Any:
             ends = _ends_of_graph(arguments[0] if arguments else options.get("tensors", options.get("outputs")))
             if not self._depth:  # Activation checkpointing may start a pass inside another.
-                self._begin_pass()
+                self._begin_pass([end.variable for end in ends])
             # A sharding library may free a gradient as soon as it has been made.
             trained = [end for end in ends if isinstance(end.variable, torch.nn.Parameter)]
+            trained = trained if trained or weights.has_optimizer else ends
             hooks = [end.register_prehook(_note_gradients) for end in trained]
             self._depth += 1
             try:
@@ -80,17 +81,25 @@ class Steps:
 
         return counted
 
-    def _begin_pass(self) -> None:
+    def _begin_pass(self, leaves: list[torch.Tensor]) -> None:
         if os.getpid() != self._process:
             os._exit(0)  # A forked child is training, and nobody would stop it.
-        if self._passes and not weights.has_optimizer:
+        if not weights.has_optimizer and self._were_updated(leaves) and self._passes:
             self.by_hand, self._passes = True, 0
             self._count_step()
         if self.done >= self._wanted:
             self._finish()
         self._passes += 1
         if self._passes > _MOST_PASSES:
-            record.on_refusal(f"No torch.optim.Optimizer took a step in {_MOST_PASSES} backward passes.")
+            record.on_refusal(f"No optimizer took a step in {_MOST_PASSES} backward passes.")
+
+    @torch._dynamo.disable
+    def _were_updated(self, leaves: list[torch.Tensor]) -> bool:
+        """Whether the weights have changed since the last pass. If they cannot be seen, each pass is a step."""
+        trained = weights.adopt_trained(leaves)
+        memory.set_role("weights", trained)
+        before, self._last_write = self._last_write, max([self._last_write, *map(native.written_at, trained)])
+        return self._last_write > before or not trained
 
     @torch._dynamo.disable
     def _before_step(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:

@@ -75,6 +75,16 @@ def _adopt_optimizer(optimizer: torch.optim.Optimizer) -> None:
         _invent(parameter, even_if_shared=True)
 
 
+def adopt_trained(leaves: list[Tensor]) -> list[Tensor]:
+    """The weights among the leaves of a backward pass, for a script with no optimizer to name them."""
+    chosen = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)] or leaves
+    parts = [part for leaf in chosen for part in native.plain_parts(leaf) if torch._C._has_storage(part)]
+    for part in parts:
+        if not native.is_invented(part):
+            native.invent(part)
+    return parts
+
+
 def _makes_weights(op: str) -> bool:
     """Whether a large fill or copy is of weights or of their state. If so it need not touch the memory."""
     actor = next((frame for frame in record.frames() if _acts_by_itself(record.module_of(frame))), None)

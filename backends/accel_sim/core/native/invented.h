@@ -18,6 +18,7 @@ constexpr size_t kMappedFrom = 1 << 15;
 struct Memory {
   size_t size;
   bool is_invented;
+  int64_t written_at = 0;  // The count of all invented writes, as of this block's last.
 };
 
 struct State {
@@ -25,6 +26,7 @@ struct State {
   std::unordered_map<const void*, Memory> own;
   // Invented memory that others allocated, such as NumPy. Its address may be used again once the storage has gone.
   std::unordered_map<const void*, c10::weak_intrusive_ptr<c10::StorageImpl>> foreign;
+  int64_t writes = 0;
 };
 inline State& state = *new State;
 inline bool rehearsing = false;
@@ -71,9 +73,16 @@ inline void mark(const c10::Storage& storage) {
   Lock lock(state.mutex);
   if (const auto own = state.own.find(storage.data()); own != state.own.end()) {
     own->second.is_invented = true;
+    own->second.written_at = ++state.writes;
   } else {
     state.foreign.insert_or_assign(storage.data(), storage.getWeakStorageImpl());
   }
+}
+
+inline int64_t written_at(const c10::Storage& storage) {
+  Lock lock(state.mutex);
+  const auto own = state.own.find(storage.data());
+  return own == state.own.end() ? 0 : own->second.written_at;
 }
 
 // Gives the pages back to the system, after which they read as zeros. Returns whether they were ours to give.

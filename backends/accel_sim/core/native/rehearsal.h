@@ -258,6 +258,7 @@ void sim_discard_values(int on) { sim::rehearsal::discards_values = on; }
 void sim_answer(int answer) { sim::rehearsal::answer = answer; }
 int sim_is_large(int64_t count, int is_float) { return sim::rehearsal::is_large(count, is_float ? c10::kFloat : c10::kInt); }
 int sim_is_invented(const c10::TensorImpl* tensor) { return tensor->has_storage() && sim::invented::is(tensor->storage()); }
+int64_t sim_written_at(const c10::TensorImpl* tensor) { return sim::invented::written_at(tensor->storage()); }
 int sim_storage_users(const c10::TensorImpl* tensor) { return tensor->storage().use_count(); }
 void sim_invent(const c10::TensorImpl* tensor, int drops_values) {
   if (drops_values) sim::invented::drop_values(tensor->storage());
