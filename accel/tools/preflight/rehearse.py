@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from accel.tools.preflight.report import Finding, Report
+from accel.tools.run.importing import after_import
 
 if TYPE_CHECKING:
     from accel.tools.preflight.command import Job
@@ -31,6 +32,11 @@ def main(send: Callable[[Any], None], job: Job, chip: str, scratch: str) -> None
     _Rehearsal(send, job, chip, scratch).run()
 
 
+def _draw_no_weights(init: Any) -> None:
+    """accel's initialiser draws with NumPy, where the simulator does not see it fill the host's memory."""
+    init._Normal._fill = lambda normal, values, stream, start: values.normal_(0, normal.sigma)
+
+
 class _Rehearsal:
     def __init__(self, send: Callable[[Any], None], job: Job, chip: str, scratch: str) -> None:
         from accel.sharding import census
@@ -42,6 +48,7 @@ class _Rehearsal:
         rehearsal.start(self._refuse)
         rehearsal.memory.hidden_tensors = census.hidden_tensors
         other_ranks.install()
+        after_import("accel.nn.init", _draw_no_weights)
         saves.install(scratch)
         self._steps = rehearsal.steps.Steps(job.steps, self._on_step, self._finish)
         # A process that the script starts is no rehearsal, and must not train at full size.
