@@ -26,6 +26,7 @@ from accel.tools.run.startup import SWITCH
 from accel_sim import config as simulator
 
 _CARDS_PER_NODE = 8
+_LONGEST_LINE = 300  # Of the script's output. It may have printed a whole batch.
 _CUDA = re.compile(r"cuda|nccl|nvidia|flash_attn|xformers|apex|triton", re.IGNORECASE)
 
 
@@ -149,7 +150,8 @@ def _listen(child: children.Child, chip: str, began: float) -> Any:
         cause = f"The rehearsal ended without a report: {error}"
         return Report(chip, stopped=Finding("no-answer", "", cause, "Try it at a small size with ACCEL_SIMULATE."))
     if isinstance(message, Report) and message.traceback:
-        message.traceback = "\n".join([*child.take_output().splitlines()[-5:], message.traceback])
+        last_lines = [line[:_LONGEST_LINE] for line in child.take_output().splitlines()[-5:]]
+        message.traceback = "\n".join([*last_lines, message.traceback])
     return message
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from accel.tools.preflight import overlay
 from accel.tools.preflight.report import Finding, PerStep, Report, size_text
 from accel.tools.run.callers import is_user_frame
 from accel.tools.run.explaining import advice
-from accel_sim.rehearsal import activity, memory, native, peers, record, values
+from accel_sim.rehearsal import activity, memory, native, peers, record, values, weights
 
 if TYPE_CHECKING:
     from accel.tools.preflight.command import Job
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _TIGHT = 0.9  # Of the card's memory.
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_MORE_CARDS = re.compile(r"invalid device id [1-9]|You requested gpu")  # The simulator's words, and Lightning's.
 _START_FOLDER = os.path.join(os.getcwd(), "")
 _LESS_MEMORY = {
     "activations": "Use a smaller batch with accumulation, activation checkpointing, or fused attention.",
@@ -91,10 +93,8 @@ def _outcome(
         what, _, fix = refusal.partition(". ")
         return None, Finding("refused", user_place(sys._getframe()), what.rstrip(".") + ".", fix)
     if error is None:
-        if peak:
-            return True, None
-        fix = "Move the model to accel.get_device(), or pass the script's own option for that."
-        return None, Finding("no-card", "", "The script put no tensor on the card.", fix)
+        doubt = _doubt_about_the_end(job, steps, peak)
+        return None if doubt else True, doubt
 
     place = _first_users(list(traceback.walk_tb(error.__traceback__))[::-1])
     what = _short(f"{type(error).__name__}: {str(error).strip()}".removesuffix(": ").partition("\n")[0])
@@ -109,6 +109,11 @@ def _outcome(
     if not peak and isinstance(error, subprocess.SubprocessError):
         why = f"It trains in another process, which is not rehearsed: {what}"
         return None, Finding("no-answer", place, why, "Rehearse that process's script, with --ranks.")
+    if _asked_the_user(error):
+        return None, Finding("no-answer", place, "It reads its standard input, which is empty.", "Use its options.")
+    if job.ranks is None and native.machine.device_count() == 1 and _MORE_CARDS.search(what):
+        fix = "Pass --ranks. If one process drives several cards, set ACCEL_SIMULATE_DEVICES to their number."
+        return None, Finding("no-answer", place, f"It expects more cards than the one simulated: {what}", fix)
     needs_launcher = job.ranks is None and any(name in what for name in _LAUNCHER_VARIABLES)
     if needs_launcher:
         return None, Finding("no-answer", place, f"It expects a launcher: {what}", "Pass --ranks.")
@@ -116,6 +121,25 @@ def _outcome(
     with contextlib.suppress(AccelError):  # Asking about the device may be what failed.
         remedy = advice(error) or ""
     return False, Finding("error", place, what, remedy)
+
+
+def _doubt_about_the_end(job: Job, steps: Steps, peak: int) -> Finding | None:
+    """Why a script that raised nothing has still not shown that it trains."""
+    if not peak:
+        fix = "Move the model to accel.get_device(), or pass the script's own option for that."
+        return Finding("no-card", "", "The script put no tensor on the card.", fix)
+    if weights.has_optimizer and not steps.done:
+        fix = "Check that each rank gets enough batches for a step, and that no error is caught and ignored."
+        return Finding("no-answer", "", "It made an optimizer, and ended without taking a step.", fix)
+    branches = [finding.where for finding in values.findings() if finding.id == "control-flow"]
+    if weights.has_optimizer and steps.done < min(job.steps, 2) and branches and values.was_just_read():
+        what = "It ended after one step, right after reading an invented value. The peak often comes in the second."
+        return _finding("no-answer", branches[-1], what, "Turn that check off for the rehearsal.")
+    return None
+
+
+def _asked_the_user(error: BaseException) -> bool:
+    return isinstance(error, EOFError) and str(error) == "EOF when reading a line"  # As input() puts it.
 
 
 def _about_memory(report: Report) -> Iterator[Finding]:

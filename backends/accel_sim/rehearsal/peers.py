@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import importlib
+import inspect
+import os
+import subprocess
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -254,6 +258,20 @@ def _run_first_only(
     fn(0, *args)
 
 
+def _refuse_to_start_ranks() -> None:
+    """As Lightning would. Each rank would build the whole model on the host, with real values."""
+    start = subprocess.Popen.__init__
+
+    @functools.wraps(start)
+    def start_unless_a_rank(*arguments: Any, **options: Any) -> None:
+        variables = inspect.signature(start).bind(*arguments, **options).arguments.get("env") or {}
+        if any(variables.get(name, "0") not in ("0", os.environ.get(name)) for name in ("RANK", "LOCAL_RANK")):
+            record.on_refusal("It starts its other ranks as processes. Pass --ranks, so that it finds them started.")
+        start(*arguments, **options)
+
+    subprocess.Popen.__init__ = start_unless_a_rank  # type: ignore[method-assign]
+
+
 def install() -> None:
     collectives.kernels.update(_kernels)
     with warnings.catch_warnings():
@@ -262,6 +280,7 @@ def install() -> None:
             _library.impl(op, kernel, "CPU")
     _keep_gloo_alone()
     _keep_stores_alone()
+    _refuse_to_start_ranks()
     for module in (torch.multiprocessing, importlib.import_module("torch.multiprocessing.spawn")):
         for name in ("spawn", "start_processes"):
             setattr(module, name, _run_first_only)

@@ -127,6 +127,8 @@ class Steps:
         self._count_step()
 
     def _count_step(self) -> None:
+        if any(record.module_of(frame).endswith("tuner.batch_size_scaling") for frame in record.frames()):
+            record.on_refusal("Its first steps are Lightning's search for a batch size. Give it one for the rehearsal.")
         self.last = activity.take_counts()
         self.done += 1
         self._on_step(self.done)
