@@ -82,6 +82,8 @@ def _on_allocation(new_peak: str) -> None:
 def _on_over_capacity(detail: str) -> None:
     """The rehearsal carries on, to tell by how much the job does not fit."""
     global first_over_capacity
+    if any(record.module_of(frame) == "accelerate.utils.memory" for frame in record.frames()):
+        native.machine.refuse("out-of-memory", detail)  # It is searching for a batch size, and will try a smaller one.
     first_over_capacity = first_over_capacity or record.here()
 
 
