@@ -10,6 +10,7 @@ import json
 import math
 import os
 import re
+import signal
 import sys
 import tempfile
 import time
@@ -41,7 +42,10 @@ class Job:
 def run(options: argparse.Namespace) -> int:
     job = _read_job(options)
     chips = list(dict.fromkeys(map(_checked_chip, options.chip))) or simulator.default_chips()
-    reports = [_report(job, chip, options.redirect) for chip in chips]  # In turn, or their side effects would collide.
+    try:
+        reports = [_report(job, chip, options.redirect) for chip in chips]  # In turn, or their side effects collide.
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     if options.json:
         print(json.dumps({"chips": list(map(dataclasses.asdict, reports)), "assumptions": ASSUMPTIONS}, indent=2))
     else:
