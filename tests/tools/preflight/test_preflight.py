@@ -103,6 +103,8 @@ def test_the_peak_is_that_of_real_ranks(tmp_path, chip, strategy):
     real = run([sys.executable, "-m", "accel", "run", "--simulate", chip, "--nproc", "2", *job], cwd=tmp_path)
     assert report["peak_bytes"] == pytest.approx(int(re.search(r"peak (\d+)", real.stdout)[1]), rel=0.01)
     assert (report["steps"], report["ranks"], report["invented"]) == (3, 2, [])
+    shard = (2 * 500 + 2 * 11 * 256) * 256 // 2  # Gathered weights are not among them.
+    assert report["memory"]["weights"] == pytest.approx(shard * {"fsdp2": 4, "zero3": 2}[strategy], rel=0.05)
     assert report["attention"] == [{"npu": "npu_fusion_attention", "hpu": "FusedSDPA"}[chip]]
     assert report["per_step"]["recompiles"] == 0
 
@@ -117,6 +119,27 @@ def test_a_cuda_script_that_does_not_fit_gets_its_whole_peak_and_what_is_slow(tm
     assert {"out-of-memory", "recompile", "other-ranks"} <= {finding["id"] for finding in report["findings"]}
     assert placed(each for each in report["findings"] if each["id"] == "wait") < marked("for_cuda.py")
     assert any(hazard["id"] == "host-fallback" and hazard["fix"] for hazard in report["hazards"])
+
+
+def test_a_hand_written_optimizer_takes_whole_steps_with_the_batch_that_fits(tmp_path):
+    report = rehearse(tmp_path, "h100", SCRIPTS / "by_hand.py")
+    assert (tmp_path / "steps").read_text().split() == ["0", "1", "2"]
+    assert report["fits"] and report["memory"]["weights"] == 4 * 2**20
+    assert "no-optimizer" in {finding["id"] for finding in report["findings"]}
+
+
+def test_a_script_that_was_not_seen_to_train_gets_no_answer(tmp_path):
+    skip_unless_torch_can_simulate("hpu")
+    code = """import os, subprocess, accel, torch
+optimizer = torch.optim.SGD(torch.nn.Linear(2, 2).to(accel.get_device()).parameters())
+if accel.get_device().type == "hpu":
+    subprocess.run("true", env={**os.environ, "LOCAL_RANK": "1"})
+"""
+    result = preflight(tmp_path, "npu", "--chip", "hpu", "--json", script(tmp_path, code))
+    idle, launching = json.loads(result.stdout)["chips"]
+    assert (result.returncode, idle["fits"], launching["fits"]) == (2, None, None)
+    assert "without taking a step" in idle["stopped"]["what"]
+    assert "starts its other ranks" in launching["stopped"]["what"]
 
 
 def test_a_pipeline_is_refused_by_name(tmp_path):

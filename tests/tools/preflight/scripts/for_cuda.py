@@ -18,6 +18,9 @@ def train(rank, ranks):
     optimizer = torch.optim.AdamW(model.parameters())
     if "pipeline" in sys.argv:
         dist.send(torch.ones(1).cuda(), 1)  # finds: refused
+    texts = [None] * ranks
+    dist.all_gather_object(texts, "x" * 2**22)
+    assert len(texts[-1]) == 2**22
     for step in range(100):
         x = torch.randn(2 + step, WIDTH, device="cuda")
         loss = model(x).unfold(1, 2, 2).mean()

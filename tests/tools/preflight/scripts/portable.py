@@ -13,7 +13,8 @@ strategy, width = sys.argv[1], int(sys.argv[2])
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.qkv = accel.nn.RMSNorm(width), nn.Linear(width, 3 * width)
+        self.norm = accel.nn.RMSNorm(width)
+        self.qkv = accel.nn.get_linear_layer(width, 3 * width, accel.nn.init_method_normal(0.02))
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Dropout(0.1), nn.Linear(4 * width, width))
 
     def forward(self, x):
