@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
+import torch._dynamo
 import torch.distributed as dist
 from torch import Tensor
 
@@ -56,7 +57,8 @@ class _Call:
 
 
 def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    _kernels[function.__name__.removeprefix("c10d_")] = function
+    # Under torch.compile(DDP(...)), dynamo would trace into it.
+    _kernels[function.__name__.removeprefix("c10d_")] = torch._dynamo.disable(function)
     return function
 
 
@@ -190,6 +192,7 @@ def c10d_alltoall_base_(
     return done([output])
 
 
+@torch._dynamo.disable
 def _refuse_point_to_point(*arguments: Any) -> NoReturn:
     record.on_refusal(
         "Pipeline parallelism, and any other use of send and recv, gives each rank different work, so one rank cannot "

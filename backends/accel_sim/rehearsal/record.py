@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -66,4 +67,5 @@ def simulator_hazards() -> list[Finding]:
 
 def is_beyond_the_simulator(error: BaseException) -> bool:
     """Whether a card would have carried on. Every message about such a gap says so."""
-    return "The gap is the simulator's" in str(error)
+    is_from_tracing_us = os.path.dirname(__file__) in str(error)  # dynamo quotes the code that it stumbled on.
+    return "The gap is the simulator's" in str(error) or is_from_tracing_us

@@ -17,6 +17,8 @@ def train(rank, ranks):
     model = nn.parallel.DistributedDataParallel(model, device_ids=[rank], gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(model.parameters())
     if "pipeline" in sys.argv:
+        norm = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(2).cuda())  # It broadcasts while being compiled.
+        torch.compile(norm, backend="eager")(torch.ones(2, 2).cuda())
         dist.send(torch.ones(1).cuda(), 1)  # finds: refused
     texts = [None] * ranks
     dist.all_gather_object(texts, "x" * 2**22)
