@@ -9,7 +9,8 @@ ASSUMPTIONS = (
     "This is accel's simulator, not a card.",
     "The peak counts tensors. It leaves out kernels' workspaces, fragmentation, the collective library's buffers, "
     "the driver's share and skipped saves.",
-    "Rank 0 stands for all: every other rank is taken to hold the same data, and invented values never overflow.",
+    "Rank 0 stands for all: every other rank is taken to hold the same data and to choose a card of its own, and "
+    "invented values never overflow.",
     "Only the batches of these steps were seen. A longer one needs more memory.",
 )
 
