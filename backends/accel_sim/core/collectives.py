@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import socket
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -58,7 +59,12 @@ def register_kernels(machine: Machine, wrap: Callable[[Any], Any] = lambda kerne
     global _machine
     _machine = machine
     for op in kernels:
-        _library.impl(op, wrap(functools.partial(_run, op)), machine.dispatch_key)
+        _library.impl(op, functools.partial(_untraced, wrap(functools.partial(_run, op))), machine.dispatch_key)
+
+
+def _untraced(kernel: Callable[..., Any], *arguments: Any) -> Any:
+    """DDP communicates inside a compiled model's call, and dynamo cannot trace a kernel. It is slow to import."""
+    return (torch.compiler.disable(kernel) if "torch._dynamo" in sys.modules else kernel)(*arguments)
 
 
 def _run(op: str, *arguments: Any) -> Any:
