@@ -20,7 +20,8 @@ from typing import Any
 from accel import children
 from accel.errors import ArgumentError, require_int
 from accel.launch.placement import without_outer_job
-from accel.tools.preflight import leftovers, table
+from accel.tools.preflight import table
+from accel.tools.preflight.guard import leftovers
 from accel.tools.preflight.report import ASSUMPTIONS, Finding, Report
 from accel.tools.run.command import ensure_hook
 from accel.tools.run.startup import SWITCH
@@ -42,10 +43,13 @@ class Job:
 def run(options: argparse.Namespace) -> int:
     job = _read_job(options)
     chips = list(dict.fromkeys(map(_checked_chip, options.chip))) or simulator.default_chips()
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # So that it tidies up.
     try:
         reports = [_report(job, chip, options.redirect) for chip in chips]  # In turn, or their side effects collide.
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     if options.json:
         print(json.dumps({"chips": list(map(dataclasses.asdict, reports)), "assumptions": ASSUMPTIONS}, indent=2))
     else:

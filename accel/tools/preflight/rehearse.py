@@ -40,7 +40,8 @@ def _draw_no_weights(init: Any) -> None:
 class _Rehearsal:
     def __init__(self, send: Callable[[Any], None], job: Job, chip: str, scratch: str) -> None:
         from accel.sharding import census
-        from accel.tools.preflight import other_ranks, saves
+        from accel.tools.preflight import other_ranks
+        from accel.tools.preflight.guard import saves
         from accel_sim import rehearsal
 
         self._job, self._chip, self._process = job, chip, os.getpid()
@@ -105,7 +106,8 @@ class _Rehearsal:
         self._finish(refusal=why)
 
     def _finish(self, error: BaseException | None = None, refusal: str | None = None) -> NoReturn:
-        from accel.tools.preflight import overlay, verdict
+        from accel.tools.preflight import verdict
+        from accel.tools.preflight.guard import overlay
 
         if os.getpid() != self._process:  # A fork has no say.
             os._exit(error is not None or refusal is not None)

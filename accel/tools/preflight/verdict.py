@@ -14,7 +14,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from accel.errors import AccelError
-from accel.tools.preflight import overlay
+from accel.tools.preflight.guard import overlay
 from accel.tools.preflight.report import Finding, PerStep, Report, size_text
 from accel.tools.run.callers import is_user_frame
 from accel.tools.run.explaining import advice
@@ -200,6 +200,9 @@ def _about_coverage(job: Job, report: Report, steps: Steps) -> Iterator[Finding]
     if report.runs and report.ranks != (job.ranks or 1):
         what = f"Its process group has {report.ranks} rank(s), not {job.ranks or 1}. The figures are for that."
         yield Finding("other-ranks", "", what, "Pass --ranks, and have the script start its group with that many.")
+    if peers.on_unchosen_card is not None:
+        what = "It communicates before any set_device. Unless it names its card, all ranks take card 0 and fail here."
+        yield _finding("same-card", peers.on_unchosen_card, what, "Call accel.get_device() or set_device first.")
     if activity.has_compiled():
         what = "Code under torch.compile ran op by op. A compiler fuses ops, and changes what is kept."
         yield Finding("compiled", "", what, "Treat the activations as an estimate.")

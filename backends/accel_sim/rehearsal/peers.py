@@ -8,7 +8,9 @@ import importlib
 import inspect
 import os
 import subprocess
+import sys
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -26,6 +28,28 @@ _PATIENCE_SECONDS = 2  # For a key in the store, which another thread might stil
 _library = torch.library.Library("c10d", "IMPL")
 _kernels: dict[str, Callable[..., Any]] = {}
 world_size = 1  # As the script made it.
+on_unchosen_card: record.Where | None = None  # The first collective, if the script had set no device by then.
+_has_chosen_card = False
+
+
+def _check_card_was_chosen() -> None:
+    """Card 0 is right for rank 0 either way, so only the missing call shows that the other ranks would share it."""
+    global on_unchosen_card
+    has_choice = native.machine.device_count() > 1 and not native.machine.has("second-index")
+    if has_choice and not _has_chosen_card:
+        on_unchosen_card = on_unchosen_card or record.here()
+
+
+def _watch_choice_of_card(owner: Any, name: str) -> None:
+    choose = getattr(owner, name)
+
+    def note_and_choose(index: int) -> None:
+        global _has_chosen_card
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+        _has_chosen_card |= any(name.startswith("set_device") for name in callers)  # Not a passing `with device(0)`.
+        choose(index)
+
+    setattr(owner, name, note_and_choose)
 
 
 class _Call:
@@ -41,6 +65,8 @@ class _Call:
             collectives.check(name, tensors, self._op)
         if self.size > 1:
             activity.count_bytes(name, sum(tensor.nbytes for tensor in whole))
+        if self.size > 1 and on_card:
+            _check_card_was_chosen()
 
     def receive(self, output: Tensor, source: Tensor | None, copies: int = 1) -> None:
         """Fill ``output`` with copies of ``source``, reduced if this is a reduction. None leaves it as it is."""
@@ -281,6 +307,8 @@ def install() -> None:
         warnings.simplefilter("ignore")  # torch remarks on a kernel that replaces one of its own.
         for op, kernel in _kernels.items():
             _library.impl(op, kernel, "CPU")
+    _watch_choice_of_card(native.machine, "set_device")
+    _watch_choice_of_card(torch._C, "_accelerator_setDeviceIndex")
     _keep_gloo_alone()
     _keep_stores_alone()
     _refuse_to_start_ranks()

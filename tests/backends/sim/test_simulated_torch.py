@@ -164,3 +164,12 @@ def test_transformers_trainer_matches_a_loop_on_the_cpu(tmp_path):
     Trainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": labels}]).train()
     assert model.device.type == accel.get_device().type
     assert_close({key: value.cpu() for key, value in model.state_dict().items()}, reference.state_dict())
+
+
+@pytest.mark.accel("npu", ranks=2)
+def test_ddp_broadcasts_its_buffers_inside_a_compiled_call():
+    norm = accel.to_device(nn.BatchNorm1d(2)).eval()
+    model = torch.compile(nn.parallel.DistributedDataParallel(norm), backend="eager")
+    norm.running_mean.fill_(accel.rank() + 1)
+    result = model(accel.to_device(torch.ones(3, 2)))
+    assert result.cpu().count_nonzero() == 0

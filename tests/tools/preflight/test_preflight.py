@@ -3,7 +3,9 @@
 import json
 import re
 import shutil
+import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,8 @@ import torch
 
 import accel
 from accel.cli import main
-from support import run, skip_unless_torch_can_simulate
+from skip_guard import is_older
+from support import finish, run, skip_unless_torch_can_simulate, start
 
 SCRIPTS = Path(__file__).parent / "scripts"
 GIB = 2**30
@@ -96,12 +99,32 @@ def test_no_save_or_clean_up_touches_a_checkpoint(tmp_path):
         assert save in listed
 
 
+def test_a_rehearsal_that_is_cancelled_leaves_no_checkpoint_folder(tmp_path):
+    code = """import os, time, torch
+model = torch.nn.Linear(2, 2).npu()
+os.makedirs("step-1")
+torch.save(model.state_dict(), "step-1/model.pt")
+open("saved.log", "w").close()
+time.sleep(300)
+"""
+    skip_unless_torch_can_simulate("npu")
+    process = start([sys.executable, "-m", "accel", "preflight", "--chip", "npu", script(tmp_path, code)], cwd=tmp_path)
+    while process.poll() is None and not (tmp_path / "saved.log").exists():
+        time.sleep(0.05)
+    was_made = (tmp_path / "step-1").is_dir()
+    process.terminate()
+    assert finish(process, check=False).returncode == 128 + signal.SIGTERM
+    assert was_made and {path.name for path in tmp_path.iterdir()} == {"train.py", "saved.log"}
+
+
 @pytest.mark.parametrize(("chip", "strategy"), [("npu", "fsdp2"), ("hpu", "zero3")])
 def test_the_peak_is_that_of_real_ranks(tmp_path, chip, strategy):
     job = SCRIPTS / "portable.py", strategy, "256"
     report = rehearse(tmp_path, chip, "--ranks", "2", *job)
     real = run([sys.executable, "-m", "accel", "run", "--simulate", chip, "--nproc", "2", *job], cwd=tmp_path)
-    assert report["peak_bytes"] == pytest.approx(int(re.search(r"peak (\d+)", real.stdout)[1]), rel=0.01)
+    gap = 0.02 if is_older("torch", "2.7") else 0.01  # docs/installation.md says why.
+    assert report["peak_bytes"] == pytest.approx(int(re.search(r"peak (\d+)", real.stdout)[1]), rel=gap)
+    assert "same-card" not in {finding["id"] for finding in report["findings"]}
     assert (report["steps"], report["ranks"], report["invented"]) == (3, 2, [])
     shard = (2 * 500 + 2 * 11 * 256) * 256 // 2  # Gathered weights are not among them.
     assert report["memory"]["weights"] == pytest.approx(shard * {"fsdp2": 4, "zero3": 2}[strategy], rel=0.05)
@@ -145,6 +168,7 @@ if accel.get_device().type == "hpu":
 def test_a_pipeline_is_refused_by_name(tmp_path):
     report = rehearse(tmp_path, "h100", SCRIPTS / "for_cuda.py", "pipeline", status=2)
     assert report["runs"] is None and report["fits"] is None
+    assert "same-card" in {finding["id"] for finding in report["findings"]}  # The script never calls set_device.
     assert "Pipeline parallelism" in report["stopped"]["what"]
     assert placed([report["stopped"]]) < marked("for_cuda.py")
 

@@ -92,7 +92,8 @@ def _sdpa(machine: Gaudi, by_variable: bool, call: sdpa.Arguments) -> Tensor:
     only_override = torch._C._get_overrideable_sdp_enabled() and not torch._C._get_math_sdp_enabled()
     if not (by_variable or (machine.since("1.23") and only_override)):
         sdpa.report_unfused(
-            "Gaudi does not fuse scaled_dot_product_attention by default.", "Use accel.nn.attention, or FusedSDPA."
+            "Gaudi does not fuse scaled_dot_product_attention by default.",
+            "Use accel.nn.attention or FusedSDPA, or for a transformers model accel.hf.fuse.",
         )
         return sdpa.as_torch_would(call)
     if call.query.dim() not in (3, 4) or not sdpa.can_run_our_ops(*call[:3]):

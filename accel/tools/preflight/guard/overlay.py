@@ -22,9 +22,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from accel.errors import StateError
-from accel.tools.preflight import leftovers, listing
-from accel.tools.preflight.journal import Journal
-from accel.tools.preflight.view import View
+from accel.tools.preflight.guard import leftovers, listing
+from accel.tools.preflight.guard.journal import Journal
+from accel.tools.preflight.guard.view import View
 from accel.tools.run.callers import is_user_frame
 from accel.tools.run.patching import Function
 from accel_sim.rehearsal import record

@@ -18,8 +18,8 @@ import shutil
 import uuid
 from collections.abc import Callable
 
-from accel.tools.preflight import leftovers, recognising
-from accel.tools.preflight.journal import Journal
+from accel.tools.preflight.guard import leftovers, recognising
+from accel.tools.preflight.guard.journal import Journal
 
 _MOST_LINKS = 40
 

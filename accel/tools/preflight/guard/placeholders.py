@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from accel.tools.preflight import overlay, recognising
+from accel.tools.preflight.guard import overlay, recognising
 from accel.tools.run.patching import Function
 from accel_sim.rehearsal import native
 

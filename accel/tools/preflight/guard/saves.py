@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from accel.checkpoint import series
 from accel.files import user_path
-from accel.tools.preflight import overlay, placeholders
+from accel.tools.preflight.guard import overlay, placeholders
 from accel.tools.run.importing import after_import
 from accel.tools.run.patching import Function, replace
 from accel_sim.rehearsal import native

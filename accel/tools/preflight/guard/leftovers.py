@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 
-from accel.tools.preflight import recognising
-from accel.tools.preflight.journal import Journal, signature
+from accel.tools.preflight.guard import recognising
+from accel.tools.preflight.guard.journal import Journal, signature
 
 
 def is_shared(folder: str) -> bool:
