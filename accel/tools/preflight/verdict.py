@@ -18,7 +18,7 @@ from accel.tools.preflight.guard import overlay
 from accel.tools.preflight.report import Finding, PerStep, Report, size_text
 from accel.tools.run.callers import is_user_frame
 from accel.tools.run.explaining import advice
-from accel_sim.rehearsal import activity, memory, native, peers, record, values, weights
+from accel_sim.rehearsal import activity, joining, memory, native, record, values, weights
 
 if TYPE_CHECKING:
     from accel.tools.preflight.command import Job
@@ -56,7 +56,7 @@ def user_place(frame: FrameType | None) -> str:
 def judge(chip: str, job: Job, steps: Steps, error: BaseException | None, refusal: str | None) -> Report:
     machine = native.machine
     report = Report(chip, product=machine.chip.product, capacity_bytes=machine.memory, steps=steps.done)
-    report.ranks, report.memory = peers.world_size, memory.peak_by_role()
+    report.ranks, report.memory = joining.world_size, memory.peak_by_role()
     report.peak_bytes, report.peak_place = sum(report.memory.values()), _short(memory.peak_at.place)
     report.runs, report.stopped = _outcome(job, steps, error, refusal, report.peak_bytes)
     if error is not None:
@@ -200,9 +200,9 @@ def _about_coverage(job: Job, report: Report, steps: Steps) -> Iterator[Finding]
     if report.runs and report.ranks != (job.ranks or 1):
         what = f"Its process group has {report.ranks} rank(s), not {job.ranks or 1}. The figures are for that."
         yield Finding("other-ranks", "", what, "Pass --ranks, and have the script start its group with that many.")
-    if peers.on_unchosen_card is not None:
+    if joining.on_unchosen_card is not None:
         what = "It communicates before any set_device. Unless it names its card, all ranks take card 0 and fail here."
-        yield _finding("same-card", peers.on_unchosen_card, what, "Call accel.get_device() or set_device first.")
+        yield _finding("same-card", joining.on_unchosen_card, what, "Call accel.get_device() or set_device first.")
     if activity.has_compiled():
         what = "Code under torch.compile ran op by op. A compiler fuses ops, and changes what is kept."
         yield Finding("compiled", "", what, "Treat the activations as an estimate.")

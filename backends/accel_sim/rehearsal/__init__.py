@@ -8,14 +8,14 @@ from typing import NoReturn
 
 import torch
 
-from accel_sim.rehearsal import activity, memory, native, peers, record, shapes, steps, values, weights
+from accel_sim.rehearsal import activity, joining, memory, native, peers, record, shapes, steps, values, weights
 
-__all__ = ["activity", "memory", "native", "peers", "record", "start", "steps", "values"]
+__all__ = ["activity", "joining", "memory", "native", "record", "start", "steps", "values"]
 
 
 def start(refuse: Callable[[str], NoReturn]) -> None:
     """Nothing undoes this. ``refuse`` ends the process, and is given why a rehearsal cannot answer."""
     record.on_refusal = refuse
-    for part in (shapes, weights, peers, values, activity, memory):
+    for part in (shapes, weights, peers, joining, values, activity, memory):
         part.install()
     torch.ops.accel_sim.start_rehearsal()

@@ -1,16 +1,7 @@
-"""This process as rank 0 of many. Every other rank is taken to hold what this one does."""
+"""Collectives for rank 0 of many. Every other rank is taken to hold what this one does."""
 
 from __future__ import annotations
 
-import datetime
-import functools
-import importlib
-import inspect
-import os
-import subprocess
-import sys
-import time
-import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -22,34 +13,10 @@ from torch import Tensor
 
 from accel_sim.core import collectives
 from accel_sim.core.collectives import done, host
-from accel_sim.rehearsal import activity, native, record
+from accel_sim.rehearsal import activity, joining, native, record
 
-_PATIENCE_SECONDS = 2  # For a key in the store, which another thread might still set.
 _library = torch.library.Library("c10d", "IMPL")
 _kernels: dict[str, Callable[..., Any]] = {}
-world_size = 1  # As the script made it.
-on_unchosen_card: record.Where | None = None  # The first collective, if the script had set no device by then.
-_has_chosen_card = False
-
-
-def _check_card_was_chosen() -> None:
-    """Card 0 is right for rank 0 either way, so only the missing call shows that the other ranks would share it."""
-    global on_unchosen_card
-    has_choice = native.machine.device_count() > 1 and not native.machine.has("second-index")
-    if has_choice and not _has_chosen_card:
-        on_unchosen_card = on_unchosen_card or record.here()
-
-
-def _watch_choice_of_card(owner: Any, name: str) -> None:
-    choose = getattr(owner, name)
-
-    def note_and_choose(index: int) -> None:
-        global _has_chosen_card
-        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
-        _has_chosen_card |= any(name.startswith("set_device") for name in callers)  # Not a passing `with device(0)`.
-        choose(index)
-
-    setattr(owner, name, note_and_choose)
 
 
 class _Call:
@@ -66,7 +33,7 @@ class _Call:
         if self.size > 1:
             activity.count_bytes(name, sum(tensor.nbytes for tensor in whole))
         if self.size > 1 and on_card:
-            _check_card_was_chosen()
+            joining.check_card_was_chosen()
 
     def receive(self, output: Tensor, source: Tensor | None, copies: int = 1) -> None:
         """Fill ``output`` with copies of ``source``, reduced if this is a reduction. None leaves it as it is."""
@@ -237,81 +204,9 @@ def c10d_barrier(tensor: Tensor, group: Any, *rest: Any) -> Any:
     return done([])
 
 
-# Starting a group with nobody else there.
-
-
-def _keep_gloo_alone() -> None:
-    """The process group keeps its size. The library beneath it, which no collective reaches, has one member."""
-    gloo: Any = dist.ProcessGroupGloo
-    start = gloo.__init__
-
-    def start_alone(library: Any, store: Any, rank: int, size: int, *arguments: Any, **options: Any) -> None:
-        global world_size
-        world_size = max(world_size, size)
-        start(library, dist.HashStore(), 0, 1, *arguments, **options)
-
-    gloo.__init__ = start_alone
-
-
-def _without_waiting(method: Callable[..., Any], store: Any, keys: Any, *arguments: Any) -> Any:
-    wanted = [keys] if isinstance(keys, str) else keys
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not store.check(wanted):
-        if time.monotonic() > deadline:
-            record.on_refusal(f"It waits for another rank to put {wanted[0]!r} in the job's store, and none will.")
-        time.sleep(0.01)
-    return method(store, keys, *arguments)
-
-
-def _keep_stores_alone() -> None:
-    rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
-    rendezvous._create_c10d_store = lambda *arguments, **options: dist.HashStore()
-    for name in ("get", "wait", "multi_get"):
-        method = getattr(dist.Store, name)
-        setattr(dist.Store, name, lambda *arguments, method=method: _without_waiting(method, *arguments))
-    server: Any = dist.TCPStore
-    serve = server.__init__
-    server.__init__ = lambda store, *arguments, **options: serve(
-        store, "127.0.0.1", 0, is_master=True, timeout=datetime.timedelta(minutes=1), wait_for_workers=False
-    )
-
-
-def _run_first_only(
-    fn: Callable[..., Any], args: Sequence[Any] = (), nprocs: int = 1, join: bool = True, *rest: Any, **options: Any
-) -> None:
-    """In place of ``torch.multiprocessing.spawn``."""
-    if not join:
-        record.on_refusal(
-            "It starts its ranks with join=False, and carries on beside them. Rehearse one rank's script."
-        )
-    fn(0, *args)
-
-
-def _refuse_to_start_ranks() -> None:
-    """As Lightning would. Each rank would build the whole model on the host, with real values."""
-    start = subprocess.Popen.__init__
-
-    @functools.wraps(start)
-    def start_unless_a_rank(*arguments: Any, **options: Any) -> None:
-        variables = inspect.signature(start).bind(*arguments, **options).arguments.get("env") or {}
-        if any(variables.get(name, "0") not in ("0", os.environ.get(name)) for name in ("RANK", "LOCAL_RANK")):
-            record.on_refusal("It starts its other ranks as processes. Pass --ranks, so that it finds them started.")
-        start(*arguments, **options)
-
-    subprocess.Popen.__init__ = start_unless_a_rank  # type: ignore[method-assign]
-
-
 def install() -> None:
     collectives.kernels.update(_kernels)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch remarks on a kernel that replaces one of its own.
         for op, kernel in _kernels.items():
             _library.impl(op, kernel, "CPU")
-    _watch_choice_of_card(native.machine, "set_device")
-    _watch_choice_of_card(torch._C, "_accelerator_setDeviceIndex")
-    _keep_gloo_alone()
-    _keep_stores_alone()
-    _refuse_to_start_ranks()
-    for module in (torch.multiprocessing, importlib.import_module("torch.multiprocessing.spawn")):
-        for name in ("spawn", "start_processes"):
-            setattr(module, name, _run_first_only)
