@@ -143,7 +143,7 @@ class Machine:
         return str(self._held_cards[self._chosen_index if self.has("second-index") else device.index])
 
     def check_mask_on_import(self) -> None:
-        mask, local_rank = self._mask(), os.environ.get("LOCAL_RANK", "")
+        mask, local_rank = self.mask(), os.environ.get("LOCAL_RANK", "")
         if mask is not None and local_rank.isdigit() and int(local_rank) >= len(mask.split(",")):
             self.enforce("mask-too-short", f"{local_rank} has no card in {self.vendor.mask_variable}={mask}")
 
@@ -223,11 +223,11 @@ class Machine:
 
     # Cards. The device modules are built from what follows.
 
-    def _mask(self) -> str | None:
+    def mask(self) -> str | None:
         return os.environ.get(self.vendor.mask_variable or "")
 
     def visible_cards(self) -> list[int]:
-        mask = self._mask()
+        mask = self.mask()
         if mask is None:
             return list(range(self.cards))
         if self.has("mask-range"):

@@ -91,7 +91,7 @@ def check_card_was_chosen() -> None:
     """Card 0 is right for rank 0 either way, so only the missing call shows that the other ranks would share it."""
     global on_unchosen_card
     machine = native.machine
-    is_alone = os.environ.get("LOCAL_WORLD_SIZE") == "1" or machine.vendor.mask_variable in os.environ
+    is_alone = os.environ.get("LOCAL_WORLD_SIZE") == "1" or machine.mask() is not None
     if not (_has_chosen_card or is_alone or machine.has("second-index")):
         on_unchosen_card = on_unchosen_card or record.here()
 
