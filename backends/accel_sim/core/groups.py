@@ -8,6 +8,7 @@ import functools
 import inspect
 import re
 import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 if TYPE_CHECKING:
     from accel_sim.core.machine import Machine
+
+_gloo_of: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def install(machine: Machine) -> None:
@@ -41,6 +44,7 @@ def install(machine: Machine) -> None:
         _check_calls(dist, "new_group", check_new_group)
     if machine.has("ddp-device-ids"):
         _check_calls(DistributedDataParallel, "__init__", check_ddp)
+    _check_calls(dist, "destroy_process_group", lambda given: _keep_groups_from_freeing_gloo())
     _keep_ddp_from_freeing_gloo()
     atexit.register(_wait_for_gloo)
 
@@ -50,19 +54,29 @@ class _Libraries(list[Any]):
         return list, ()  # DDP can be pickled and copied.
 
 
-def _keep_ddp_from_freeing_gloo() -> None:
-    """A script may drop its DDP after ``destroy_process_group()``, which must not hang here if it does not on a card.
+def _libraries_of(group: Any) -> _Libraries:
+    return _Libraries(map(group._get_backend, group._device_types))
 
-    DDP's reducer would free gloo, and hold the GIL while it joins gloo's threads. They need the GIL to drop the last
-    collective's tensors. gloo's own Python object gives the GIL up first, so it is made to outlive the reducer.
+
+def _keep_groups_from_freeing_gloo() -> None:
+    """``destroy_process_group()`` must not hang here if it does not on a card.
+
+    In torch 2.6 a group would free gloo, and hold the GIL while it joins gloo's threads. They need the GIL to drop the
+    last collective's tensors. gloo's own Python object gives the GIL up first, so it is made to outlive the group.
     """
+    for group in dist.distributed_c10d._world.pg_map:
+        _gloo_of[group] = _libraries_of(group)
+
+
+def _keep_ddp_from_freeing_gloo() -> None:
+    """A script may drop its DDP after destroying the group, and DDP's reducer would then hang in the same way."""
     make_reducer = DistributedDataParallel._ddp_init_helper
 
     @functools.wraps(make_reducer)
     def make_reducer_first(ddp: Any, *args: Any, **kwargs: Any) -> None:
         make_reducer(ddp, *args, **kwargs)
         vars(ddp).pop("_simulated_libraries", None)  # Attributes are dropped in the order in which they were set.
-        ddp._simulated_libraries = _Libraries(map(ddp.process_group._get_backend, ddp.process_group._device_types))
+        ddp._simulated_libraries = _libraries_of(ddp.process_group)
 
     DistributedDataParallel._ddp_init_helper = make_reducer_first  # type: ignore[method-assign, assignment]
 

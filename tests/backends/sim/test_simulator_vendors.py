@@ -93,6 +93,22 @@ def seen(plugin):
     return in_forks(JOBS, plugin)
 
 
+def test_a_group_can_be_destroyed_right_after_a_collective(plugin):
+    """In torch 2.6, gloo beneath the vendor's library would sometimes deadlock in one of these rounds."""
+    code = """
+        import torch
+        import torch.distributed as dist
+
+        for _ in range(500):
+            dist.init_process_group("accl", store=dist.HashStore(), rank=0, world_size=1)
+            gathered = torch.zeros(1, device="acme")
+            dist.all_gather([gathered], torch.ones(1, device="acme"))
+            dist.destroy_process_group()
+        print(gathered.item())
+    """
+    assert python(code, ACCEL_SIMULATE="acme", PYTHONPATH=plugin).stdout == "1.0\n"
+
+
 def test_nothing_outside_the_vendors_folders_names_a_vendor():
     package = ROOT / "backends" / "accel_sim"
     files = [path for path in package.rglob("*") if path.suffix in (".py", ".h", ".cpp")]
