@@ -16,6 +16,7 @@ import pytest
 import accel
 import accel_backends
 from accel.cli import main
+from engines import skip_unless_fsdp2_runs
 from support import ROOT
 
 if sys.version_info >= (3, 11):
@@ -46,6 +47,8 @@ def test_every_block_is_of_a_kind_that_is_checked_here_or_is_output():
 @pytest.mark.accel("cpu", "npu")
 @pytest.mark.parametrize(("page", "code"), blocks("python"))
 def test_python_runs(page, code, tmp_path, monkeypatch):
+    if re.search(r'^ *"fsdp2",', code, re.MULTILINE):
+        skip_unless_fsdp2_runs()
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     exec(compile(code, page.name, "exec"), names)

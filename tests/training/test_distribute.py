@@ -6,7 +6,7 @@ from torch import nn
 
 import accel
 from accel.nn import get_linear_layer, init_method_normal, init_model
-from engines import assert_close, weights
+from engines import assert_close, skip_unless_fsdp2_runs, weights
 from runs import STRATEGIES, Net, Run, reference
 
 INIT = init_method_normal(0.1)
@@ -40,6 +40,9 @@ def test_no_card_holds_a_sharded_model_whole(strategy):
 @pytest.mark.accel("cpu", "hpu", ranks=2)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_all_ranks_begin_with_the_values_of_rank_0(strategy):
+    if strategy == "fsdp2":
+        skip_unless_fsdp2_runs()
+
     def make(rank):
         torch.manual_seed(rank)
         model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 2))
