@@ -43,7 +43,7 @@ class Child:
         fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)  # Reading the log must not move the place where it grows.
         with child_end:
             self.process = subprocess.Popen(
-                [sys.executable, *arguments],
+                [sys.executable, "-u", *arguments],  # Its output is read while it runs, or after it is killed.
                 cwd=folder,
                 env={**environment, _CHANNEL: str(child_end.fileno())},
                 stdin=subprocess.DEVNULL,

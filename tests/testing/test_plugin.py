@@ -66,6 +66,7 @@ def is_running(pid):
 def test_outcomes_are_reported_and_no_process_is_left(pytester, monkeypatch):
     skip_unless_torch_can_simulate("ascend910a")
     monkeypatch.delenv("ACCEL_SIMULATE", raising=False)
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # It would hide output that a rank loses.
     monkeypatch.setenv("ACCEL_CACHE_DIR", os.environ.get("ACCEL_CACHE_DIR", CACHE))  # pytester moves HOME.
     pytester.makepyfile(SUITE)
     result = pytester.runpytest_subprocess(timeout=200)
