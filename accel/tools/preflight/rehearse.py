@@ -52,7 +52,7 @@ class _Rehearsal:
         after_import("accel.nn.init", _draw_no_weights)
         saves.install(scratch)
         self._steps = rehearsal.steps.Steps(job.steps, self._on_step, self._finish)
-        # A process that the script starts is no rehearsal, and must not train at full size.
+        # A process that the script starts is no rehearsal. A card of one byte keeps it from training at full size.
         os.environ["ACCEL_SIMULATE_MEMORY"] = "1"
         self._watch_for_other_modes()
 

@@ -44,13 +44,13 @@ def _finding(name: str, where: record.Where, what: str, fix: str) -> Finding:
     return Finding(name, _short(where.place), _short(what) + inside, fix)
 
 
-def _first_users(stack: list[tuple[FrameType, int]]) -> str:
+def _first_user_line(stack: list[tuple[FrameType, int]]) -> str:
     frame, line = next((entry for entry in stack if is_user_frame(entry[0])), stack[0])
     return _short(f"{frame.f_code.co_filename}:{line}")
 
 
 def user_place(frame: FrameType | None) -> str:
-    return _first_users(list(traceback.walk_stack(frame))) if frame else ""
+    return _first_user_line(list(traceback.walk_stack(frame))) if frame else ""
 
 
 def judge(chip: str, job: Job, steps: Steps, error: BaseException | None, refusal: str | None) -> Report:
@@ -65,7 +65,7 @@ def judge(chip: str, job: Job, steps: Steps, error: BaseException | None, refusa
     report.fits = False if report.peak_bytes > machine.memory else report.runs or None
     report.hazards = [_finding(*each) for each in record.simulator_hazards()]
     report.invented = [_finding(*each) for each in values.findings()]
-    report.skipped_saves = [_finding("skipped-save", where, what, "") for where, what in overlay.skipped]
+    report.skipped_saves = [_finding("skipped-save", where, what, "") for where, what in overlay.skipped()]
     report.findings = [*_about_memory(report), *_about_attention(report), *_about_coverage(job, report, steps)]
     if steps.last is not None:
         counts = steps.last
@@ -96,7 +96,7 @@ def _outcome(
         doubt = _doubt_about_the_end(job, steps, peak)
         return None if doubt else True, doubt
 
-    place = _first_users(list(traceback.walk_tb(error.__traceback__))[::-1])
+    place = _first_user_line(list(traceback.walk_tb(error.__traceback__))[::-1])
     what = _short(f"{type(error).__name__}: {str(error).strip()}".removesuffix(": ").partition("\n")[0])
     if overlay.is_about_a_skipped_save(error):
         why = f"It needs a checkpoint that the rehearsal did not write: {what}"
@@ -114,8 +114,7 @@ def _outcome(
     if job.ranks is None and native.machine.device_count() == 1 and _MORE_CARDS.search(what):
         fix = "Pass --ranks. If one process drives several cards, set ACCEL_SIMULATE_DEVICES to their number."
         return None, Finding("no-answer", place, f"It expects more cards than the one simulated: {what}", fix)
-    needs_launcher = job.ranks is None and any(name in what for name in _LAUNCHER_VARIABLES)
-    if needs_launcher:
+    if job.ranks is None and any(name in what for name in _LAUNCHER_VARIABLES):
         return None, Finding("no-answer", place, f"It expects a launcher: {what}", "Pass --ranks.")
     remedy = ""
     with contextlib.suppress(AccelError):  # Asking about the device may be what failed.

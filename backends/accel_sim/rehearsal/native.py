@@ -71,6 +71,7 @@ def is_large(tensor: Tensor) -> bool:
 
 
 def is_hollow(tensor: Tensor) -> bool:
+    """Whether it has a shape but no values."""
     return is_large(tensor) and is_invented(tensor)
 
 

@@ -34,7 +34,7 @@ def _ends_of_graph(roots: Any) -> list[Any]:
     return [node for node in seen if node.name() == "torch::autograd::AccumulateGrad"]
 
 
-def _is_spread_out(value: Any) -> bool:
+def _is_expanded_scalar(value: Any) -> bool:
     is_plain = type(value) is torch.Tensor and value.layout is torch.strided and torch._C._has_storage(value)
     return is_plain and native.is_large(value) and not any(value.stride())
 
@@ -44,8 +44,8 @@ def _note_gradients(gradients: tuple[Any, ...]) -> None:
     with torch._C.DisableTorchFunction():
         memory.set_role("gradients", gradients)
         for gradient in gradients:
-            # That of weight.sum() is one real number, spread out. Storing it would fill the host's memory.
-            if _is_spread_out(gradient):
+            # That of weight.sum() is one real number, expanded. Storing it would fill the host's memory.
+            if _is_expanded_scalar(gradient):
                 native.invent(gradient)
 
 

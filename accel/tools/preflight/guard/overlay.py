@@ -36,6 +36,7 @@ _KEEPING_CACHES = (
     *("accel.hf.json_dataset", "transformers.dynamic_module_utils"),
 )
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+OVERWRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
 view: View
 _thread = threading.local()
@@ -83,15 +84,11 @@ def note(what: str) -> None:
         view.journal.put("notes", f"{where} {what}", [*where, what])
 
 
-class _Skipped:
-    def __iter__(self) -> Iterator[tuple[record.Where, str]]:
-        with on_disk():  # The script's other processes add to the journal.
-            notes = list(view.journal.notes.values())
-            notes += [["", "", f"Writing {name}, undone at the end"] for name in leftovers.files(view.journal)]
-        return ((record.Where(place, inside), what) for place, inside, what in notes)
-
-
-skipped = _Skipped()
+def skipped() -> list[tuple[record.Where, str]]:
+    with on_disk():  # The script's other processes add to the journal.
+        notes = list(view.journal.notes.values())
+        notes += [["", "", f"Writing {name}, undone at the end"] for name in leftovers.files(view.journal)]
+    return [(record.Where(place, inside), what) for place, inside, what in notes]
 
 
 def is_about_a_skipped_save(error: BaseException | None) -> bool:
@@ -123,7 +120,7 @@ def remove_placeholders() -> None:
 
 
 def _is_for_a_cache(*paths: Any) -> bool:
-    """If so, the layer no longer hides these paths."""
+    """Whether a library that keeps a cache made this call. If so, the layer no longer hides these paths."""
     libraries = itertools.takewhile(lambda frame: not is_user_frame(frame), record.frames())
     if not any(record.module_of(frame).startswith(_KEEPING_CACHES) for frame in libraries):
         return False
@@ -244,7 +241,7 @@ def _copyfile(original: Function, src: Any, dst: Any, **options: Any) -> Any:
             view.journal.put("places", new, old)
     else:
         os.stat(actual(src))  # Before anything is made.
-        original(actual(src), for_writing(dst, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, is_real=True))
+        original(actual(src), for_writing(dst, OVERWRITE, is_real=True))
     return dst
 
 

@@ -19,11 +19,10 @@ from accel.tools.run.patching import Function
 from accel_sim.rehearsal import native
 
 PLACEHOLDER = b"accel preflight did not write this checkpoint: "
-OVERWRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 _KEY_LENGTH = 32
 
 _kept: dict[bytes, tuple[bytes, list[tuple[Any, torch.device]]]] = {}
-has_marks = True  # Not in a process that was started afresh, and is sent its tensors.
+has_marks = True  # Whether invented tensors are marked as such. A spawned process gets its tensors unmarked.
 
 
 def may_be_weights(value: Any) -> bool:
@@ -71,9 +70,13 @@ def _take_apart(obj: Any, pickle_module: Any) -> tuple[bytes, list[Any], bool]:
     return buffer.getvalue(), parts, has_weights
 
 
-def keep(obj: Any, pickle_module: Any = pickle) -> bytes:
+def keep(obj: Any) -> bytes:
     """Returns the key under which ``load`` finds it."""
-    data, parts, _ = _take_apart(obj, pickle_module)
+    data, parts, _ = _take_apart(obj, pickle)
+    return _keep_parts(data, parts)
+
+
+def _keep_parts(data: bytes, parts: list[Any]) -> bytes:
     copies = [part.detach().to("cpu", copy=True) if isinstance(part, Tensor) else part for part in parts]
     key = uuid.uuid4().hex.encode()
     _kept[key] = data, [(copy, part.device) for copy, part in zip(copies, parts, strict=True)]
@@ -82,7 +85,7 @@ def keep(obj: Any, pickle_module: Any = pickle) -> bytes:
 
 def save(original: Function, /, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
     pickle_module = args[0] if args else kwargs.get("pickle_module", pickle)
-    _, _, has_weights = _take_apart(obj, pickle_module)
+    data, parts, has_weights = _take_apart(obj, pickle_module)
     is_named = overlay.is_path(f)
     name = overlay.name_of(f if is_named else getattr(f, "name", None))
     if not has_weights and not is_named:  # Opening the file has decided where it goes.
@@ -90,10 +93,10 @@ def save(original: Function, /, obj: Any, f: Any, *args: Any, **kwargs: Any) -> 
     if is_named and not os.path.isdir(os.path.dirname(name)):
         raise RuntimeError(f"Parent directory {os.path.dirname(os.fsdecode(f))} does not exist.")
     if is_named and is_a_cache(name, has_weights):
-        place = overlay.for_writing(f, OVERWRITE, is_real=True)
+        place = overlay.for_writing(f, overlay.OVERWRITE, is_real=True)
         with overlay.on_disk():
             return original(obj, place, *args, **kwargs)
-    key = keep(obj, pickle_module)
+    key = _keep_parts(data, parts)
     if is_named:
         return write(name, "torch.save", key)
     overlay.note(f"torch.save to {name or 'a buffer'}")

@@ -107,7 +107,7 @@ def _skip(save: _Save, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     target = save.target(given) if callable(save.target) else given.get(save.target)
     name = "" if "://" in str(target) else overlay.name_of(target)
-    if save in _COMPANIONS and not _is_a_checkpoints(name):
+    if save in _COMPANIONS and not _belongs_to_a_checkpoint(name):
         return _noting_new_files(name, functools.partial(original, *args, **kwargs))
     what = save.name if "." in save.name else f"{save.module.partition('.')[0]}'s {save.name}"
     if name and save in _TO_FILES:
@@ -121,7 +121,7 @@ def _skip(save: _Save, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     return save.result(target)
 
 
-def _is_a_checkpoints(folder: str) -> bool:
+def _belongs_to_a_checkpoint(folder: str) -> bool:
     with overlay.on_disk() as view:
         saves = list(view.journal.saves)
         return folder in (*saves, *map(os.path.dirname, saves)) or view.has_checkpoint_in(folder)
@@ -154,7 +154,7 @@ def _safetensors_file(original: Function, /, *args: Any, **kwargs: Any) -> None:
     tensors, path, *others = inspect.signature(original).bind(*args, **kwargs).arguments.values()
     name = overlay.name_of(path)
     if placeholders.is_a_cache(name, any(map(placeholders.may_be_weights, tensors.values()))):
-        original(tensors, overlay.for_writing(path, placeholders.OVERWRITE, is_real=True), *others)
+        original(tensors, overlay.for_writing(path, overlay.OVERWRITE, is_real=True), *others)
     else:
         placeholders.write(name, "safetensors's save_file")
 
@@ -194,7 +194,7 @@ def _mapping(
 
 def _hdf5(original: Function, file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
     if overlay.is_path(name):
-        flags = os.O_RDWR | {"r+": 0, "a": os.O_CREAT, "w": placeholders.OVERWRITE}.get(mode, os.O_CREAT | os.O_EXCL)
+        flags = os.O_RDWR | {"r+": 0, "a": os.O_CREAT, "w": overlay.OVERWRITE}.get(mode, os.O_CREAT | os.O_EXCL)
         name = overlay.actual(name) if mode == "r" else overlay.for_writing(name, flags)
     original(file, name, mode, *args, **kwargs)
 
