@@ -41,7 +41,8 @@ _DTYPE_LIMITS = {
 _WIDENED_FOR_GLOO = {torch.bool: torch.int32, torch.int16: torch.int32}
 
 _library = torch.library.Library("c10d", "IMPL")
-kernels: dict[str, Callable[..., Any]] = {}  # A rehearsal puts its own here.
+# A rehearsal puts its own here. A kernel that only forwards to another goes through `_run`, so that it serves both.
+kernels: dict[str, Callable[..., Any]] = {}
 _connected: weakref.WeakSet[Any] = weakref.WeakSet()
 _machine: Machine
 
@@ -63,7 +64,10 @@ def register_kernels(machine: Machine, wrap: Callable[[Any], Any] = lambda kerne
 
 
 def _untraced(kernel: Callable[..., Any], *arguments: Any) -> Any:
-    """DDP communicates inside a compiled model's call, and dynamo cannot trace a kernel. It is slow to import."""
+    """DDP communicates inside a compiled model's call, and dynamo cannot trace a kernel.
+
+    dynamo is slow to import, so a script that has not imported it is spared that.
+    """
     return (torch.compiler.disable(kernel) if "torch._dynamo" in sys.modules else kernel)(*arguments)
 
 
@@ -114,7 +118,7 @@ def _require_alike(name: str, tensors: Sequence[Tensor]) -> None:
         raise RuntimeError(f"{name} needs tensors of one size and dtype.")
 
 
-def name_of(boxed_op: Any) -> str | None:
+def reduce_op_name(boxed_op: Any) -> str | None:
     return None if boxed_op is None else dist.ReduceOp.RedOpType(torch.ops.accel_sim.reduce_op(boxed_op)).name
 
 
@@ -152,7 +156,7 @@ class _Call:
         process_group = dist.ProcessGroup.unbox(group)
         self.gloo: Any = process_group._get_backend(torch.device(_machine.device_type))
         self.rank, self.size = self.gloo.rank(), self.gloo.size()
-        self._boxed_op, self._op = op, name_of(op)
+        self._boxed_op, self._op = op, reduce_op_name(op)
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._dtype = check(name, tensors, self._op)
         if _machine.has("shared-card") and name not in ("send", "recv") and process_group not in _connected:
@@ -260,7 +264,7 @@ def c10d_allreduce_coalesced_(tensors: list[Tensor], group: Any, op: Any, *rest:
 
 @_kernel
 def c10d_allreduce_(tensors: list[Tensor], group: Any, op: Any, *rest: Any) -> Any:
-    return tensors, c10d_allreduce_coalesced_(tensors, group, op)
+    return tensors, _run("allreduce_coalesced_", tensors, group, op)
 
 
 @_kernel
@@ -299,7 +303,7 @@ def c10d_allgather_into_tensor_coalesced_(outputs: list[Tensor], inputs: list[Te
 
 @_kernel
 def c10d__allgather_base_(output: Tensor, source: Tensor, group: Any, *rest: Any) -> Any:
-    return output, c10d_allgather_into_tensor_coalesced_([output], [source], group)
+    return output, _run("allgather_into_tensor_coalesced_", [output], [source], group)
 
 
 @_kernel
@@ -334,7 +338,7 @@ def c10d_reduce_scatter_tensor_coalesced_(
 
 @_kernel
 def c10d__reduce_scatter_base_(output: Tensor, source: Tensor, group: Any, op: Any, *rest: Any) -> Any:
-    return output, c10d_reduce_scatter_tensor_coalesced_([output], [source], group, op)
+    return output, _run("reduce_scatter_tensor_coalesced_", [output], [source], group, op)
 
 
 @_kernel

@@ -25,7 +25,7 @@ class _Call:
     def __init__(self, name: str, group: Any, tensors: Sequence[Tensor], whole: Sequence[Tensor], op: Any = None):
         process_group = dist.ProcessGroup.unbox(group)
         self.rank, self.size = process_group.rank(), process_group.size()
-        self._op = collectives.name_of(op)
+        self._op = collectives.reduce_op_name(op)
         on_card = not all(tensor.is_cpu for tensor in tensors)
         process_group._get_backend(torch.device(native.machine.device_type if on_card else "cpu"))  # It may raise.
         if on_card:
@@ -50,8 +50,7 @@ class _Call:
 
 
 def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    # Under torch.compile(DDP(...)), dynamo would trace into it.
-    _kernels[function.__name__.removeprefix("c10d_")] = torch._dynamo.disable(function)
+    _kernels[function.__name__.removeprefix("c10d_")] = function
     return function
 
 
@@ -65,11 +64,6 @@ def c10d_allreduce_coalesced_(tensors: list[Tensor], group: Any, op: Any, *rest:
     for tensor in tensors:
         _Call("all_reduce", group, [tensor], [tensor], op).receive(tensor, tensor)
     return done(tensors)
-
-
-@_kernel
-def c10d_allreduce_(tensors: list[Tensor], group: Any, op: Any, *rest: Any) -> Any:
-    return tensors, c10d_allreduce_coalesced_(tensors, group, op)
 
 
 @_kernel
@@ -125,11 +119,6 @@ def c10d_allgather_into_tensor_coalesced_(outputs: list[Tensor], inputs: list[Te
 
 
 @_kernel
-def c10d__allgather_base_(output: Tensor, source: Tensor, group: Any, *rest: Any) -> Any:
-    return output, c10d_allgather_into_tensor_coalesced_([output], [source], group)
-
-
-@_kernel
 def c10d_reduce_scatter_(outputs: list[Tensor], inputs: list[list[Tensor]], group: Any, op: Any, *rest: Any) -> Any:
     call = _Call("reduce_scatter", group, [*outputs, *inputs[0]], inputs[0], op)
     call.receive(outputs[0], inputs[0][call.rank])
@@ -145,11 +134,6 @@ def c10d_reduce_scatter_tensor_coalesced_(
         _require_parts(source, output, call.size)
         call.receive(output, host(source).reshape(call.size, output.numel())[call.rank])
     return done(outputs)
-
-
-@_kernel
-def c10d__reduce_scatter_base_(output: Tensor, source: Tensor, group: Any, op: Any, *rest: Any) -> Any:
-    return output, c10d_reduce_scatter_tensor_coalesced_([output], [source], group, op)
 
 
 @_kernel
@@ -185,7 +169,6 @@ def c10d_alltoall_base_(
     return done([output])
 
 
-@torch._dynamo.disable
 def _refuse_point_to_point(*arguments: Any) -> NoReturn:
     record.on_refusal(
         "Pipeline parallelism, and any other use of send and recv, gives each rank different work, so one rank cannot "
@@ -208,5 +191,5 @@ def install() -> None:
     collectives.kernels.update(_kernels)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch remarks on a kernel that replaces one of its own.
-        for op, kernel in _kernels.items():
-            _library.impl(op, kernel, "CPU")
+        for op, kernel in collectives.kernels.items():
+            _library.impl(op, torch._dynamo.disable(kernel), "CPU")  # dynamo would trace it under compile(DDP(...)).
