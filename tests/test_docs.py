@@ -93,12 +93,14 @@ def check_script(page, script, arguments):
         assert script == "train.py", f"{script} does not exist, and only train.py stands for the reader's own"
         return
     source = path.read_text()
-    parsers = [node for node in ast.parse(source).body if getattr(node, "name", "") == "parse_arguments"]
+    body = ast.parse(source).body
+    parsers = [node for node in body if getattr(node, "name", "") == "parse_arguments"]
     if not parsers:
         assert [word for word in arguments if f'"{word}"' not in source] == []
         return
     names = {"argparse": argparse, "Path": Path}  # The script's other imports take seconds.
-    exec(compile(ast.Module(parsers, []), script, "exec"), names)
+    tables = [node for node in body if isinstance(node, ast.Assign) and isinstance(node.value, ast.Dict)]  # Of choices.
+    exec(compile(ast.Module([*tables, *parsers], []), script, "exec"), names)
     parse_only(lambda patch: (patch.setattr(sys, "argv", [script, *arguments]), names["parse_arguments"]()))
 
 

@@ -16,7 +16,7 @@ SIZES = {
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", choices=("tiny", "7b"), default="tiny")
+    parser.add_argument("--size", choices=SIZES, default="tiny")
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--steps", type=int, default=20)
     return parser.parse_args()
