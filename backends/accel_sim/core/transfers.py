@@ -51,14 +51,15 @@ def _report(copy_number: str) -> None:
     try:
         hazards.report(EARLY_READ, f"copied at {copier.cause}" if copier else "", reader)
     except RuntimeError as error:
-        _raise_in(hazards.callers()[0], RuntimeError(*error.args))
+        _raise_in(hazards.callers()[0], str(error))
 
 
-def _raise_in(reader: FrameType, error: Exception) -> None:
+def _raise_in(reader: FrameType, message: str) -> None:
     """This runs inside a signal handler, in the middle of the read. A tracer can raise as soon as that has ended."""
 
     def interrupt(*event: object) -> NoReturn:
-        raise error  # Python then removes the tracer.
+        # An error kept in this closure would be a reference cycle, and keep the reader's frames and their guards alive.
+        raise RuntimeError(message)  # Python then removes the tracer.
 
     reader.f_trace, reader.f_trace_opcodes = interrupt, True
     sys.settrace(lambda *event: None)
