@@ -66,9 +66,9 @@ def test_every_way_to_read_is_caught_until_the_host_has_waited():
 @pytest.mark.accel("npu")
 def test_catching_an_early_print_leaves_torchs_dispatch_as_it_was():
     """While its frame lives, torch's printing switches some dispatch keys off."""
-    before = torch._C._dispatch_tls_local_exclude_set()
+    before = str(torch._C._dispatch_tls_local_exclude_set())  # In torch 2.6 these sets have no ==.
     assert is_early(lambda: repr(copied()))
-    assert torch._C._dispatch_tls_local_exclude_set() == before
+    assert str(torch._C._dispatch_tls_local_exclude_set()) == before
 
 
 @pytest.mark.accel(*CHIPS)
